@@ -1,0 +1,48 @@
+"""Files and folders that appear whole or not at all."""
+
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+SCRATCH = ".partial-"
+
+
+def sync(path: Path) -> None:
+    for file in [path] if path.is_file() else filter(Path.is_file, path.rglob("*")):
+        with file.open("rb+") as opened:
+            os.fsync(opened.fileno())
+
+
+@contextmanager
+def atomically(target: Path) -> Iterator[Path]:
+    """Yields a path to write a file or folder to, which then takes the place of `target`."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=SCRATCH, dir=target.parent) as scratch:
+        draft = Path(scratch) / "new"
+        yield draft
+        sync(draft)
+        replaced = Path(scratch) / "old"
+        try:
+            if draft.is_dir() and target.is_dir():
+                target.rename(replaced)
+            draft.replace(target)
+        except BaseException:
+            if replaced.exists() and not target.exists():
+                replaced.rename(target)
+            raise
+
+
+def remove_leftovers(folder: Path) -> None:
+    """Deletes the drafts of a killed process. Only for a folder that the caller has locked."""
+    for leftover in folder.glob(f"{SCRATCH}*"):
+        shutil.rmtree(leftover)
+
+
+def write_json(path: Path, value: Any) -> None:
+    with atomically(path) as draft:
+        draft.write_text(json.dumps(value, indent=1, allow_nan=False) + "\n", encoding="utf-8")

@@ -1,0 +1,108 @@
+"""Each command's arguments and help. The settings' flags derive from `config.py`."""
+
+import argparse
+import functools
+import textwrap
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from erdfr_jax import __version__, settings
+from erdfr_jax.cli import photos
+from erdfr_jax.cli.report import report
+from erdfr_jax.cli.run import run
+from erdfr_jax.config import LEARN_FLAGS, TRAIN_FLAGS, Config
+from erdfr_jax.errors import UserError
+from erdfr_jax.flagfiles import config_from, preset_names, read_flags
+
+SUMMARIES = {
+    "run": "Run a benchmark: the base session, then every incremental one.",
+    "report": "Compare runs: tables, plots, and mean and deviation over seeds.",
+    "train": "Make a model from a folder of class folders.",
+    "import": "Make a model from a timm or torchvision ResNet classifier.",
+    "learn": "Add the classes in a folder to a model, with no old images.",
+    "predict": "Classify photos.",
+    "evaluate": "Score a model on a folder of class folders.",
+    "export": "Write a model for serving outside JAX.",
+}
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See `{self.prog} --help`.")
+
+
+def flag_help(config: Config, prefixes: tuple[str, ...] | None = None) -> str:
+    lines = ["settings, as --name=value or in a --flagfile (the last value wins):"]
+    for name, field, value in settings.walk(config):
+        if prefixes is None or settings.is_among(name, prefixes):
+            text = f"{field.metadata['help']} Takes {settings.allowed(field)}."
+            lines.append(f"  --{name}={settings.as_text(value)}")
+            lines += textwrap.wrap(text, 96, initial_indent=" " * 6, subsequent_indent=" " * 6)
+    return "\n".join(lines)
+
+
+def path(text: str) -> Path:
+    if not text:
+        raise argparse.ArgumentTypeError("the path is empty")
+    return Path(text).expanduser()
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"it takes a whole number from 1 up, not {text!r}")
+    return int(text)
+
+
+def build_parser() -> Parser:
+    parser = Parser(prog="erdfr", description="Few-shot class-incremental learning, data-free.")
+    parser.add_argument("--version", action="version", version=__version__)
+    group = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    commands = {
+        name: group.add_parser(
+            name,
+            help=summary,
+            description=summary,
+            allow_abbrev=False,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        for name, summary in SUMMARIES.items()
+    }
+    presets = textwrap.fill(f"presets for --flagfile: {', '.join(preset_names())}", 96)
+    folder = config_from({}, "folder")[0]
+    commands["run"].epilog = f"{presets}\n\n{flag_help(Config())}"
+    commands["train"].epilog = flag_help(folder, TRAIN_FLAGS)
+    commands["learn"].epilog = flag_help(folder, LEARN_FLAGS)
+
+    def add(names: str, argument: str, help: str, **options: object) -> None:
+        for name in names.split():
+            commands[name].add_argument(argument, help=help, **options)  # type: ignore[arg-type]
+
+    add("report", "runs", "workdirs, folders of them, or results files", type=path, nargs="+")
+    add("report", "--output", "folder to write to (default: report)", type=path, default="report")
+    add("learn predict evaluate export", "model", "a model folder", type=path)
+    add("train learn evaluate", "photos", "a folder with one folder for each class", type=path)
+    add("predict", "paths", "photos, or folders of them", type=path, nargs="+")
+    add("predict", "--top", "classes to list for a photo (default: 5)", type=positive, default=5)
+    add("import", "source", "a hub name, or a .safetensors or .pth file")
+    add("import", "--classes", "text file of class names, one a line, in order", type=path)
+    add("train import learn", "--output", "the model folder to write", type=path, required=True)
+    add("export", "--output", "a .safetensors or .onnx file", type=path, required=True)
+    add("train import learn export", "--overwrite", "replace the output", action="store_true")
+    formats = ("table", "json", "csv")
+    add("predict evaluate", "--format", "default: table", choices=formats, default="table")
+    return parser
+
+
+def parse_arguments(argv: Sequence[str]) -> Callable[[], int | None]:
+    """The command that `argv` asks for, ready to call."""
+    parser = build_parser()
+    if argv[:1] == ["run"] and not {"-h", "--help"} & set(argv):
+        return functools.partial(run, argv[1:])
+    arguments, rest = parser.parse_known_args(argv or ["--help"])
+    if arguments.command in ("train", "learn"):
+        arguments.settings = read_flags(rest)
+    elif rest:
+        raise UserError(f"Unexpected {rest[0]}. See `erdfr {arguments.command} --help`.")
+    commands = photos.COMMANDS | {"report": report}
+    return functools.partial(commands[arguments.command], arguments)

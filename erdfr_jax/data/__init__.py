@@ -1,0 +1,1 @@
+"""Sources of labelled images, and the protocol that cuts them into sessions."""

@@ -1,0 +1,55 @@
+"""What a data source gives, and what a session receives."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class LabelledImages:
+    images: np.ndarray  # [count, side, side, 3] bytes, possibly mapped from disk
+    labels: np.ndarray  # [count]
+
+
+@dataclass(frozen=True)
+class Split:
+    """Labels now, and pixels only for the rows that a run asks for."""
+
+    labels: np.ndarray
+    load: Callable[[np.ndarray], np.ndarray]
+    names: Sequence[str] = ()  # What the standard lists call each row.
+
+    def select(self, rows: np.ndarray) -> LabelledImages:
+        return LabelledImages(self.load(rows), self.labels[rows].astype(np.int32))
+
+    def part(self, chosen: np.ndarray) -> "Split":
+        """The rows where `chosen` is true. The standard lists do not apply to a part."""
+        rows = np.flatnonzero(chosen)
+        return Split(self.labels[rows], lambda some: self.load(rows[some]))
+
+
+@dataclass(frozen=True)
+class Dataset:
+    class_names: Sequence[str]
+    train: Split
+    test: Split
+
+
+def rows_by_class(labels: np.ndarray, classes: int) -> list[np.ndarray]:
+    """The rows of each of the first `classes` classes, in their order."""
+    order = np.argsort(labels, kind="stable")
+    return np.split(order, np.cumsum(np.bincount(labels, minlength=classes)))[:classes]
+
+
+def place_in_class(labels: np.ndarray) -> np.ndarray:
+    """For each row, how many earlier rows have its label."""
+    order = np.argsort(labels, kind="stable")
+    places = np.empty(len(labels), int)
+    places[order] = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
+    return places
+
+
+def is_test(labels: np.ndarray) -> np.ndarray:
+    """A fixed 70/30 split of each class, for data that comes without one."""
+    return np.isin(place_in_class(labels) % 10, (2, 5, 8))

@@ -1,0 +1,1 @@
+"""Networks, the growing head, and their PyTorch names."""

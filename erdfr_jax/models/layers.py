@@ -1,0 +1,159 @@
+"""Layers with PyTorch's padding and starting values. Activations keep their input's dtype."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
+from jax import Array, lax
+
+from erdfr_jax.shard import Shard
+
+Variables = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Mode:
+    """What batch norm does.
+
+    With no shard it only applies its running statistics. With a shard it also measures the batch,
+    and then either normalises by that (`train`) or records how far off it is.
+    """
+
+    shard: Shard | None = None
+    train: bool = False
+
+
+INFERENCE = Mode()
+
+
+def convolve(x: Array, kernel: Array, stride: int, padding: int) -> Array:
+    # Flax's "SAME" pads on one side at stride 2, where PyTorch pads on both.
+    return lax.conv_general_dilated(
+        x,
+        kernel.astype(x.dtype),
+        (stride, stride),
+        [(padding, padding)] * 2,
+        dimension_numbers=("NHWC", "HWIO", "NHWC"),
+    )
+
+
+def per_channel(vector: Array, like: Array) -> Array:
+    return jnp.broadcast_to(vector.astype(like.dtype), like.shape)
+
+
+def upsample_convolve(x: Array, kernel: Array) -> Array:
+    """Nearest 2x enlargement and then a 3x3 convolution, in 4/9 of the multiplications.
+
+    Each of the four output phases sees only 2x2 distinct input pixels, so the taps that would
+    fall on one pixel are summed first.
+    """
+    batch, height, width, _ = x.shape
+    taps = np.array([[[1, 0, 0], [0, 1, 1]], [[1, 1, 0], [0, 0, 1]]], np.float32)
+    merged = jnp.einsum("pai,qbj,ijcf->abcpqf", taps, taps, kernel, precision="highest")
+    phases = convolve(x, merged.reshape(*merged.shape[:3], -1), stride=1, padding=1)
+    phases = phases.reshape(batch, height + 1, width + 1, 2, 2, -1)
+    rows = [
+        jnp.concatenate([phases[:, p : p + height, q : q + width, p, q] for q in (0, 1)], -1)
+        for p in (0, 1)
+    ]
+    return jnp.stack(rows, 2).reshape(batch, 2 * height, 2 * width, -1)
+
+
+class Conv(nn.Module):
+    features: int
+    size: int = 3
+    stride: int = 1
+    use_bias: bool = False
+    upsample: bool = False
+
+    @nn.compact
+    def __call__(self, x: Array, gain: Array | None = None) -> Array:
+        shape = (self.size, self.size, x.shape[-1], self.features)
+        kernel = self.param("kernel", nn.initializers.zeros, shape)
+        if gain is not None:
+            kernel *= per_channel(gain, kernel)
+        if self.upsample:
+            y = upsample_convolve(x, kernel)
+        else:
+            y = convolve(x, kernel, self.stride, self.size // 2)
+        if self.use_bias:
+            y += per_channel(self.param("bias", nn.initializers.zeros, (self.features,)), y)
+        return y
+
+
+class BatchNorm(nn.Module):
+    """Batch norm over the global batch. Flax's own weighs devices, not examples, equally."""
+
+    features: int
+    affine: bool = True
+
+    def setup(self) -> None:
+        shape = (self.features,)
+        if self.affine:
+            self.scale = self.param("scale", nn.initializers.ones, shape)
+            self.bias = self.param("bias", nn.initializers.zeros, shape)
+        self.mean = self.variable("batch_stats", "mean", jnp.zeros, shape)
+        self.var = self.variable("batch_stats", "var", jnp.ones, shape)
+
+    def gain_and_shift(self, mean: Array, var: Array) -> tuple[Array, Array]:
+        gain = lax.rsqrt(var + 1e-5) * (self.scale if self.affine else 1)
+        return gain, (self.bias if self.affine else 0) - mean * gain
+
+    def __call__(self, x: Array, mode: Mode) -> Array:
+        mean, var = self.mean.value, self.var.value
+        exact = x.astype(jnp.float32)
+        if mode.shard:
+            # Several views of one example follow each other along the batch.
+            grouped = exact.reshape(mode.shard.local_size, -1, self.features)
+            moments = jnp.stack([grouped.mean(1), jnp.square(grouped).mean(1)], 1)
+            batch_mean, batch_square = mode.shard.mean(moments)
+            batch_var = jnp.maximum(batch_square - jnp.square(batch_mean), 0)
+            if mode.train:
+                self.mean.value = 0.9 * mean + 0.1 * batch_mean
+                self.var.value = 0.9 * var + 0.1 * batch_var
+                mean, var = batch_mean, batch_var
+            else:
+                gaps = jnp.stack([batch_mean - mean, batch_var - var])
+                self.sow("gaps", "gap", jnp.sqrt(jnp.square(gaps).sum(1) + 1e-12).sum())
+        gain, shift = self.gain_and_shift(mean, var)
+        return (exact * per_channel(gain, exact) + per_channel(shift, exact)).astype(x.dtype)
+
+
+def conv_norm(x: Array, conv: Conv, norm_name: str, mode: Mode) -> Array:
+    """A convolution and its batch norm, which at inference is folded into the kernel."""
+    norm = BatchNorm(conv.features, name=norm_name)
+    if mode.shard:
+        return norm(conv(x), mode)
+    gain, shift = norm.gain_and_shift(norm.mean.value, norm.var.value)
+    y = conv(x, gain)
+    return y + per_channel(shift, y)
+
+
+def shapes_of(init: Callable[[Array], Any]) -> Variables:
+    """The shapes of the variables that `init(key)` would make, without making them."""
+    return dict(jax.eval_shape(init, np.zeros(2, np.uint32)))
+
+
+def random_variables(shapes: Variables, rng: np.random.Generator) -> Variables:
+    """Starting values, drawn on the host: compiling a draw for every layer takes seconds."""
+    leaves = flatten_dict(shapes)
+
+    def draw(path: tuple[str, ...], shape: tuple[int, ...]) -> np.ndarray:
+        match path[-1]:
+            case "kernel" if (*path[:-1], "bias") in leaves:
+                return rng.uniform(-1, 1, shape) / np.sqrt(np.prod(shape[:-1]))
+            case "kernel":  # Kaiming normal, by fan-out.
+                return rng.normal(size=shape) * np.sqrt(2 * shape[-2] / np.prod(shape))
+            case "embedding":
+                return rng.normal(size=shape)
+            case "scale" | "var" | "lambda1":
+                return np.ones(shape)
+        return np.zeros(shape)
+
+    drawn = {path: draw(path, leaves[path].shape).astype(np.float32) for path in sorted(leaves)}
+    return unflatten_dict(drawn)

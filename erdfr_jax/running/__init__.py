@@ -1,0 +1,1 @@
+"""A benchmark run as a process: devices, progress, signals, checkpoints and results."""

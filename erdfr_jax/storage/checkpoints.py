@@ -1,0 +1,91 @@
+"""Orbax checkpoints. Each goes to a new folder, and the one before it is kept as a spare."""
+
+import json
+import logging
+import math
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+
+from erdfr_jax.atomic import SCRATCH, atomically, remove_leftovers, write_json
+from erdfr_jax.errors import UserError, one_line
+from erdfr_jax.storage.arrays import Arrays, checksum
+
+log = logging.getLogger(__name__)
+
+
+def checkpointer() -> ocp.Checkpointer:
+    # Every host holds the whole state, so each acts alone and none waits for another.
+    me = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
+    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone, use_compression=False)
+    return ocp.Checkpointer(handler, multiprocessing_options=alone)
+
+
+def newest_first(folder: Path) -> list[Path]:
+    found = [path for path in folder.glob("*") if path.name.isdecimal()]
+    return sorted(found, key=lambda path: int(path.name), reverse=True)
+
+
+def save_checkpoint(
+    folder: Path, arrays: Arrays, notes: dict[str, Any], spare: Path | None
+) -> Path:
+    """Writes the next checkpoint, and then deletes all others but `spare`."""
+    earlier = newest_first(folder)
+    target = folder / f"{int(earlier[0].name) + 1 if earlier else 0:06}"
+    names = sorted(arrays)
+    # One buffer for each dtype: Orbax's time goes by the array, and a state has hundreds.
+    layout = [(name, arrays[name].dtype.name, arrays[name].shape) for name in names]
+    try:
+        with atomically(target) as draft:
+            record = {"notes": notes, "layout": layout, "checksum": checksum(arrays)}
+            write_json(draft / "progress.json", record)
+            checkpointer().save((draft / "arrays").absolute(), packed(arrays, names))
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"Cannot save a checkpoint in {folder} ({one_line(error)}). If the disk is full, free "
+            "some space and run the same command again: earlier checkpoints are intact."
+        ) from error
+    for old in earlier:
+        if old != spare:
+            # Renamed first, so that a half-deleted one is never taken for a checkpoint.
+            old.rename(folder / f"{SCRATCH}{old.name}")
+    remove_leftovers(folder)
+    return target
+
+
+def packed(arrays: Arrays, names: list[str]) -> Arrays:
+    groups: dict[str, list[np.ndarray]] = {}
+    for name in names:
+        groups.setdefault(arrays[name].dtype.name, []).append(arrays[name].reshape(-1))
+    return {dtype: np.concatenate(parts) for dtype, parts in groups.items()}
+
+
+def read_checkpoint(path: Path) -> tuple[Arrays, dict[str, Any]]:
+    record = json.loads((path / "progress.json").read_bytes())
+    buffers, arrays = checkpointer().restore((path / "arrays").absolute()), {}
+    for name, dtype, shape in record["layout"]:
+        flat, buffers[dtype] = np.split(buffers[dtype], [math.prod(shape)])
+        arrays[name] = flat.reshape(shape)
+    if checksum(arrays) != record["checksum"]:
+        raise ValueError("its arrays do not match their checksum")
+    return arrays, record["notes"]
+
+
+def load_checkpoint(folder: Path) -> tuple[Path, Arrays, dict[str, Any]] | None:
+    """The newest sound checkpoint, or None if the run has made none."""
+    found = newest_first(folder)
+    for path in found:
+        try:
+            return path, *read_checkpoint(path)
+        except Exception as error:  # Damage shows up as any of many errors inside Orbax.
+            if path == found[-1]:
+                raise UserError(
+                    f"Checkpoint {path} is damaged ({one_line(error)}), and there is no earlier "
+                    f"one. Restore it from a copy, or delete {folder} to train again."
+                ) from error
+            log.warning("Checkpoint %s is damaged; going back to the one before it.", path)
+    return None

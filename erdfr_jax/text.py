@@ -1,0 +1,41 @@
+"""Reads the text files that people edit, whatever the editor did to line ends and marks."""
+
+import csv
+from collections.abc import Iterator
+from pathlib import Path
+
+from erdfr_jax.errors import UserError
+
+
+def line_error(path: Path, number: int, problem: object) -> UserError:
+    return UserError(f"{path}, line {number}: {problem}")
+
+
+def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Each line that is neither blank nor a comment, stripped, after its number."""
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        number = error.object.count(b"\n", 0, error.start) + 1
+        raise line_error(path, number, "this is not UTF-8. Save the file as UTF-8.") from error
+    for number, raw in enumerate(text.split("\n"), 1):
+        line = raw.strip()
+        if "\0" in line:
+            raise line_error(path, number, "this is not UTF-8. Save the file as UTF-8.")
+        if line and not line.startswith("#"):
+            yield number, line
+
+
+def numbered_rows(
+    path: Path, columns: int, separator: str = ","
+) -> Iterator[tuple[int, list[str]]]:
+    """Rows of exactly `columns` cells, without quotes, trailing comments or empty cells."""
+    for number, line in numbered_lines(path):
+        bare = line.replace("\t", " ").partition(" #")[0]
+        row = next(csv.reader([bare], delimiter=separator, skipinitialspace=True))
+        cells = [cell.strip().replace("\\", "/") for cell in row if cell.strip()]
+        if len(cells) == columns:
+            yield number, cells
+        elif cells:
+            wanted = f"{columns} values separated by {separator!r}" if columns > 1 else "one value"
+            raise line_error(path, number, f"expected {wanted}, not {line[:80]!r}.")

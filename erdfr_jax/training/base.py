@@ -1,0 +1,149 @@
+"""Base training: cosine cross-entropy, with optional views, spread and rotation classes."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array
+
+from erdfr_jax import losses
+from erdfr_jax.config import AugmentConfig, BaseConfig, Config
+from erdfr_jax.data.images import LabelledImages
+from erdfr_jax.models.classifier import Network
+from erdfr_jax.models.layers import Mode, Variables
+from erdfr_jax.shard import Shard
+from erdfr_jax.training import feed, optimisers
+from erdfr_jax.training.augment import augment
+from erdfr_jax.training.parallel import new_key, pmapped
+from erdfr_jax.training.stage import Metrics, Stage
+
+
+class BaseState(struct.PyTreeNode):
+    step: Any
+    params: dict[str, Any]  # "backbone", and "rows" [rotations * classes, width]
+    batch_stats: Variables
+    momentum: Any
+    average: Any = None
+
+    @property
+    def variables(self) -> Variables:
+        return self.average or {"params": self.params["backbone"], "batch_stats": self.batch_stats}
+
+
+class BaseConstants(struct.PyTreeNode):
+    key: Any
+    length: Any
+    images: Any  # All base images, or None where they stream.
+
+
+def turned(images: Array, turns: Array, rotations: int) -> Array:
+    versions = [jnp.rot90(images, 4 * i // rotations, (1, 2)) for i in range(rotations)]
+    return jax.lax.select_n(jnp.broadcast_to(turns[:, None, None, None], images.shape), *versions)
+
+
+def base_step(
+    state: BaseState,
+    constants: BaseConstants,
+    batch: tuple[Array, Array],
+    *,
+    axis: str | None,
+    network: Network,
+    config: BaseConfig,
+    augmentation: AugmentConfig,
+) -> tuple[BaseState, Metrics]:
+    shard, views = Shard(config.batch_size, axis), config.views
+    images, labels = batch
+    if constants.images is not None:
+        images = constants.images[images]
+    turn_key, *view_keys = jax.random.split(
+        jax.random.fold_in(constants.key, state.step), 1 + views
+    )
+    keys = jnp.stack([shard.keys(key) for key in view_keys], 1).reshape(-1, 2)
+    pixels = augment(keys, images.repeat(views, 0), network.preprocessing.size, augmentation)
+    turns = shard.take(jax.random.randint(turn_key, (shard.size,), 0, config.rotations))
+    inputs = turned(network.normalise(pixels), turns.repeat(views), config.rotations)
+    labels += turns * (len(state.params["rows"]) // config.rotations)
+    lam = 1.0
+    if config.mixup:
+        lam = jax.random.beta(turn_key, config.mixup, config.mixup)
+        inputs = lam * inputs + (1 - lam) * jnp.roll(inputs, views, 0)
+
+    def loss_of(params: dict[str, Any]) -> tuple[Array, tuple[Variables, Array]]:
+        variables = {"params": params["backbone"], "batch_stats": state.batch_stats}
+        features, recorded = network.apply(variables, inputs, Mode(shard, train=True))
+        logits = config.scale * losses.unit(features) @ losses.unit(params["rows"]).T
+        each = losses.cross_entropy(logits, labels.repeat(views), jnp.array(True))
+        if config.mixup:
+            each = lam * each + (1 - lam) * losses.cross_entropy(
+                logits, jnp.roll(labels, 1).repeat(views), jnp.array(True)
+            )
+        loss = shard.mean(each.reshape(-1, views).mean(1))
+        everyone = shard.gather(features.reshape(len(labels), views, -1))
+        if config.contrast:
+            loss += config.contrast * losses.contrastive(everyone, config.scale).mean()
+        if config.spread:
+            flat = everyone.reshape(shard.size * views, -1)
+            cosines = losses.between_class_cosine(flat, shard.gather(labels).repeat(views))
+            loss -= config.spread * cosines.mean()
+        right = logits[::views].argmax(1) == labels
+        return loss, (recorded.get("batch_stats", {}), 100 * shard.mean(right.astype(float)))
+
+    (loss, (batch_stats, accuracy)), gradients = jax.value_and_grad(loss_of, has_aux=True)(
+        state.params
+    )
+    directions, momentum = optimisers.sgd(config.weight_decay).update(
+        shard.agree(gradients), state.momentum, state.params
+    )
+    progress = optimisers.fraction(state.step, constants.length)
+    if config.schedule == "cosine":
+        rate = config.rate * optimisers.warm_cosine(progress)
+    else:
+        rate = config.rate * optimisers.stepped(progress, (40 / 150, 70 / 150), 0.5)
+    params = optimisers.descend(state.params, directions, rate)
+    average = None
+    if config.ema:
+        average = jax.tree.map(
+            lambda a, b: config.ema * a + (1 - config.ema) * b,
+            state.average,
+            {"params": params["backbone"], "batch_stats": batch_stats},
+        )
+    metrics = {"loss": loss, "accuracy": accuracy}
+    return BaseState(state.step + 1, params, batch_stats, momentum, average), metrics
+
+
+def base_stage(
+    network: Network,
+    variables: Variables,
+    head_rows: np.ndarray,
+    data: LabelledImages,
+    training_rows: np.ndarray,
+    config: Config,
+    rng: np.random.Generator,
+) -> Stage:
+    step = pmapped(
+        base_step,
+        network=dataclasses.replace(network, turns=1),
+        config=dataclasses.replace(config.base, steps=0),
+        augmentation=config.augment,
+    )
+    params = {"backbone": variables["params"], "rows": head_rows}
+    momentum = optimisers.start(optimisers.sgd(), params)
+    state = BaseState(
+        np.int32(0),
+        params,
+        variables.get("batch_stats", {}),
+        momentum,
+        variables if config.base.ema else None,
+    )
+    length = config.base.steps
+    stream = not feed.fits_on_device(data.images) if config.stream is None else config.stream
+    constants = BaseConstants(new_key(rng), np.int32(length), None if stream else data.images)
+    rows_at = feed.batch_rows(training_rows, config.base.batch_size, int(rng.integers(2**32)))
+    batches = feed.streamed_batches if stream else feed.resident_batches
+    return Stage(
+        "base", [step], state, constants, length, functools.partial(batches, data, rows_at, length)
+    )

@@ -1,0 +1,112 @@
+"""What a model remembers of its classes in place of their images, and samples drawn from it."""
+
+from typing import Any, Self
+
+import numpy as np
+from flax import struct
+
+from erdfr_jax.models.head import Head, padded
+
+QUANTILES = np.linspace(0, 1, 129)[1::2]
+# For classes whose images were never seen: the cosine of an embedding to its head row, and how
+# many images the row counts as when a few photos are added to the class.
+ASSUMED_COSINES = np.linspace(0.3, 0.7, len(QUANTILES), dtype=np.float32)
+ASSUMED_COUNT = 20
+
+
+class Statistics(struct.PyTreeNode):
+    """All in the head's embedding space."""
+
+    means: Any  # [classes, width]
+    counts: Any  # [classes]
+    noise: Any  # [width, width]: a square root of the covariance within classes
+    cosines: Any  # Quantiles of the cosine between an unseen image and its class's mean.
+    radius: Any  # The length of an embedding.
+    base_classes: Any
+    offset: Any  # The bias that all later classes share.
+    margins: Any = None  # [left-out shots, 2]; see `calibration.margins`.
+
+    def with_images(self, embeddings: np.ndarray, labels: np.ndarray) -> Self:
+        classes = max(len(self.counts), labels.max() + 1)
+        before = padded(self.counts, classes)
+        counts = before + np.bincount(labels, minlength=classes).astype(np.float32)
+        sums = padded(self.means, classes) * before[:, None]
+        sums += class_sums(embeddings, labels, classes)
+        return self.replace(means=sums / counts[:, None], counts=counts)
+
+
+def unit(vectors: np.ndarray) -> np.ndarray:
+    return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
+
+
+def class_sums(vectors: np.ndarray, labels: np.ndarray, classes: int) -> np.ndarray:
+    from scipy.sparse import csr_array
+
+    ones, rows = np.ones(len(labels), np.float32), np.arange(len(labels))
+    return csr_array((ones, (labels, rows)), (classes, len(labels))) @ vectors
+
+
+def class_means(vectors: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    counts = np.bincount(labels).astype(np.float32)
+    return class_sums(vectors, labels, len(counts)) / counts[:, None]
+
+
+def scatter(residuals: np.ndarray, shrinkage: float, power: float) -> np.ndarray:
+    """A power of the residuals' covariance, shrunk towards the identity. Its scale is arbitrary.
+
+    The result is symmetric, so it does not hang on the signs that `eigh` happens to choose.
+    """
+    values, vectors = np.linalg.eigh((residuals.T @ residuals).astype(np.float64))
+    values = values.clip(0) / max(values.mean(), 1e-9) + shrinkage
+    return ((vectors * (values / values.mean()) ** power) @ vectors.T).astype(np.float32)
+
+
+def measured_statistics(
+    embeddings: np.ndarray, labels: np.ndarray, held_out_cosines: np.ndarray
+) -> Statistics:
+    means = class_means(embeddings, labels)
+    freedom = len(labels) - len(means)
+    cosines = np.quantile(held_out_cosines, QUANTILES) if len(held_out_cosines) else ASSUMED_COSINES
+    return Statistics(
+        means=means,
+        counts=np.bincount(labels).astype(np.float32),
+        noise=scatter(embeddings - means[labels], shrinkage=10 / (freedom + 1), power=0.5),
+        cosines=cosines.clip(-1, 1).astype(np.float32),
+        radius=np.float32(1),
+        base_classes=np.int32(len(means)),
+        offset=np.float32(0),
+    )
+
+
+def statistics_from_rows(head: Head, radius: float) -> Statistics:
+    """For a classifier whose images are gone.
+
+    A class lies along its row, and images vary most in the directions that the rows span most.
+    """
+    classes = int(head.classes)
+    directions = unit(np.asarray(head.rows)[:classes])
+    return Statistics(
+        means=directions * np.float32(radius) * ASSUMED_COSINES.mean(),
+        counts=np.full(classes, ASSUMED_COUNT, np.float32),
+        noise=scatter(directions - directions.mean(0), shrinkage=0.01, power=1.0),
+        cosines=ASSUMED_COSINES,
+        radius=np.float32(radius),
+        base_classes=np.int32(classes),
+        offset=np.asarray(head.bias)[:classes].mean(),
+    )
+
+
+def sample(
+    statistics: Statistics, classes: int, count: int, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """Embeddings of the first `classes` classes in turn, and their labels.
+
+    Each leans away from its mean in a Gaussian direction, by an angle that held-out images
+    showed. A plain Gaussian would be as tight as the images that the backbone has memorised.
+    """
+    labels = np.arange(count, dtype=np.int32) % classes
+    centres = unit(statistics.means)[labels]
+    noise = rng.standard_normal(centres.shape, np.float32) @ statistics.noise
+    aside = unit(noise - centres * np.sum(noise * centres, 1, keepdims=True))
+    cosines = rng.choice(statistics.cosines, (count, 1))
+    return statistics.radius * (cosines * centres + np.sqrt(1 - cosines**2) * aside), labels

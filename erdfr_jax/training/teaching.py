@@ -1,0 +1,223 @@
+"""Turns a session's shots and replay pool into a classifier that knows the new classes."""
+
+import dataclasses
+
+import jax
+import numpy as np
+
+from erdfr_jax.config import Config, IncrementalConfig
+from erdfr_jax.data.images import LabelledImages, place_in_class
+from erdfr_jax.models.head import Head, padded, random_rows
+from erdfr_jax.training import calibration, incremental, optimisers
+from erdfr_jax.training.incremental import IncrementalState, Lesson, Samples
+from erdfr_jax.training.inference import logits_of
+from erdfr_jax.training.parallel import new_key, no_batch, pmapped, replicate
+from erdfr_jax.training.stage import Loop, Stage
+from erdfr_jax.training.state import Pool, SessionState
+from erdfr_jax.training.statistics import Statistics, class_sums, sample, unit
+
+FOLDS = 5
+MAX_SHOT_BATCH = 256
+CALIBRATION_SAMPLES = 4096
+# The new rows' rate, in units where the loss's curvature is the same at any scale.
+RELATIVE_RATE = 0.1
+
+
+def earlier_counts(state: SessionState, classes: np.ndarray) -> np.ndarray:
+    """How many images each of these classes has been taught with before."""
+    known = state.statistics.counts if state.statistics else np.zeros(0, np.float32)
+    return padded(known, max(len(known), classes.max() + 1))[classes]
+
+
+def prototype_rows(
+    state: SessionState, classes: np.ndarray, embeddings: np.ndarray, labels: np.ndarray
+) -> np.ndarray:
+    """Each class's mean embedding. The row of a known class stands in for its earlier images."""
+    head = state.classifier.head
+    rows, known = np.asarray(head.rows), classes < int(head.classes)
+    sums = class_sums(embeddings, np.searchsorted(classes, labels), len(classes))
+    if state.statistics and known.any():
+        lengths = np.linalg.norm(state.statistics.means[classes[known]], axis=1)
+        weights = lengths * earlier_counts(state, classes)[known]
+        sums[known] += unit(rows[classes[known]]) * weights[:, None]
+    if head.cosine:
+        return unit(sums)
+    lengths = np.linalg.norm(rows, axis=1)
+    usual = lengths[: int(head.classes)].mean()
+    return unit(sums) * np.where(known, lengths[classes], usual)[:, None]
+
+
+def append_prototypes(
+    state: SessionState, embeddings: np.ndarray, labels: np.ndarray
+) -> SessionState:
+    """The `prototypes` baseline: no training, no replay and no calibration."""
+    head, classes = state.classifier.head, np.unique(labels)
+    rows = np.array(head.rows)
+    rows[classes] = prototype_rows(state, classes, embeddings, labels)
+    head = head.replace(rows=rows, classes=np.int32(max(head.classes, classes.max() + 1)))
+    statistics = state.statistics and state.statistics.with_images(embeddings, labels)
+    return state.replace(classifier=state.classifier.replace(head=head), statistics=statistics)
+
+
+def with_offset(head: Head, statistics: Statistics) -> Head:
+    """Gives every row after the base classes' the shared bias, the rows not yet live too."""
+    is_base = np.arange(len(head.bias)) < statistics.base_classes
+    return head.replace(bias=np.where(is_base, head.bias, statistics.offset))
+
+
+def shot_weights(state: SessionState, labels: np.ndarray, used: np.ndarray) -> np.ndarray:
+    """Weights with a mean of one, under which every class counts alike however many its shots."""
+    classes, index = np.unique(labels, return_inverse=True)
+    totals = earlier_counts(state, classes) + np.bincount(index, used)
+    return (used * len(labels) / (len(classes) * totals[index])).astype(np.float32)
+
+
+def replay_order(pool: Pool, config: IncrementalConfig, rng: np.random.Generator) -> np.ndarray:
+    shape = (config.steps, config.replay_size)
+    if not config.even_replay:
+        return np.resize(rng.permutation(len(pool.labels)), shape)
+    chances = 1 / np.bincount(pool.labels)[pool.labels]
+    return rng.choice(len(chances), shape, p=chances / chances.sum())
+
+
+def plan_lesson(
+    state: SessionState,
+    shots: LabelledImages,
+    embeddings: np.ndarray,
+    pool: Pool | None,
+    config: IncrementalConfig,
+    rng: np.random.Generator,
+) -> Lesson:
+    old, classes, count = state.classifier, np.unique(shots.labels), len(shots.labels)
+    frozen, batch = config.stages == "none", min(count, MAX_SHOT_BATCH)
+    replay, shot_share = None, 1.0
+    if pool:
+        if config.replay_weight is None:
+            shot_share = len(classes) / (len(classes) + int(old.head.classes))
+        else:
+            shot_share = batch / (batch + config.replay_weight * config.replay_size)
+        weights = np.full(len(pool.labels), 1 - shot_share, np.float32)
+        images, order = None if frozen else pool.images, replay_order(pool, config, rng)
+        replay = Samples(pool.embeddings, images, pool.labels, weights, order)
+    new_rate = config.new_rate
+    if new_rate is None:
+        sharpness = float(old.head.scale) ** 2 * np.square(embeddings).sum(1).mean()
+        new_rate = RELATIVE_RATE * len(classes) / (shot_share * sharpness)
+    rates = {"new_rows": new_rate, "old_rows": config.old_rate, "backbone": config.backbone_rate}
+    weights = np.float32(shot_share) * shot_weights(state, shots.labels, np.ones(count))
+    order = np.resize(rng.permutation(count), (config.steps, batch))
+    return Lesson(
+        old=old,
+        classes=classes,
+        total_classes=np.int32(max(old.head.classes, classes.max() + 1)),
+        shots=Samples(embeddings, None if frozen else shots.images, shots.labels, weights, order),
+        replay=replay,
+        rates={group: np.float32(rate) for group, rate in rates.items()},
+        key=new_key(rng),
+    )
+
+
+def first_params(
+    state: SessionState,
+    lesson: Lesson,
+    used: np.ndarray,
+    config: IncrementalConfig,
+    rng: np.random.Generator,
+) -> dict[str, object]:
+    shots, head = lesson.shots, lesson.old.head
+    rows = prototype_rows(state, lesson.classes, shots.embeddings[used], shots.labels[used])
+    if config.rows == "random":
+        known = lesson.classes < int(head.classes)
+        rows = np.where(known[:, None], rows, random_rows(len(rows), rows.shape[1], rng))
+    return {"new_rows": rows, **incremental.moving_params(lesson.old, config)}
+
+
+def first_state(params: dict[str, object]) -> IncrementalState:
+    return IncrementalState(np.int32(0), params, optimisers.start(optimisers.sgd(), params))
+
+
+def moving_stage(
+    state: SessionState, lesson: Lesson, config: Config, rng: np.random.Generator
+) -> Stage:
+    everything = np.ones(len(lesson.shots.labels), bool)
+    start = first_state(first_params(state, lesson, everything, config.incremental, rng))
+    step = pmapped(
+        incremental.incremental_step, config=config.incremental, augmentation=config.augment
+    )
+    return Stage("incremental", [step], start, lesson, config.incremental.steps)
+
+
+def teach_moving(
+    state: SessionState, lesson: Lesson, config: Config, rng: np.random.Generator, loop: Loop
+) -> SessionState:
+    """Trains the backbone too, which leaves the class statistics behind."""
+    params = jax.device_get(loop(moving_stage(state, lesson, config, rng)).params)
+    classifier = incremental.taught(lesson, params)
+    return state.replace(classifier=jax.device_get(classifier), statistics=None)
+
+
+def teach_frozen(
+    state: SessionState, lesson: Lesson, config: Config, rng: np.random.Generator
+) -> SessionState:
+    """Trains the head on all shots and, to calibrate it, once without each fold of them."""
+    shots, statistics = lesson.shots, state.statistics
+    assert statistics is not None
+    # The only photo of a class is never left out.
+    alone = np.bincount(shots.labels)[shots.labels] == 1
+    fold = np.where(alone, -1, place_in_class(shots.labels) % FOLDS)
+    subsets = [np.ones(len(fold), bool)]
+    subsets += [fold != i for i in range(FOLDS if config.favour != "none" else 0)]
+    starts = [first_params(state, lesson, used, config.incremental, rng) for used in subsets]
+    whole = shot_weights(state, shots.labels, subsets[0])
+    weights = [shots.weights * shot_weights(state, shots.labels, used) / whole for used in subsets]
+    head_only = lesson.replace(old=lesson.old.replace(variables={}))
+    inputs = (
+        first_state(jax.tree.map(lambda *x: np.stack(x), *starts)),
+        (head_only, np.stack(weights)),
+    )
+    session = pmapped(incremental.frozen_session, config=config.incremental)
+    params, logits = jax.device_get(session(*replicate(inputs), no_batch()))
+    classifier = incremental.taught(lesson, {group: x[0] for group, x in params.items()})
+    head = jax.device_get(classifier.head)
+    statistics = statistics.with_images(shots.embeddings, shots.labels)
+    left_out = np.flatnonzero((fold >= 0) & (shots.labels >= statistics.base_classes))
+    if config.favour != "none" and len(left_out):
+        logits = logits[1 + fold[left_out], left_out, : int(head.classes)]
+        statistics = calibrated(statistics, head, logits, shots.labels[left_out], config, rng)
+    head = with_offset(head, statistics)
+    return state.replace(classifier=classifier.replace(head=head), statistics=statistics)
+
+
+def calibrated(
+    statistics: Statistics,
+    head: Head,
+    left_out_logits: np.ndarray,
+    left_out_labels: np.ndarray,
+    config: Config,
+    rng: np.random.Generator,
+) -> Statistics:
+    """Chooses the offset anew, from the left-out shots of this and all earlier sessions."""
+    base_classes = int(statistics.base_classes)
+
+    def margins_without_offset(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        found = calibration.margins(logits / head.scale, labels, base_classes)
+        return found - np.float32([statistics.offset, 0])
+
+    later = margins_without_offset(left_out_logits, left_out_labels)
+    if statistics.margins is not None:
+        later = np.concatenate([statistics.margins, later])
+    embeddings, labels = sample(statistics, base_classes, CALIBRATION_SAMPLES, rng)
+    base = margins_without_offset(logits_of(head, embeddings), labels)
+    neutral = float(head.bias[:base_classes].mean())
+    share = base_classes / int(head.classes)
+    offset = calibration.best_offset(base, later, share, config.favour, neutral)
+    return statistics.replace(offset=np.float32(offset), margins=later)
+
+
+def as_finetuning(config: Config) -> Config:
+    """The `finetune` baseline: everything trains, at one rate, on the new images alone."""
+    rate = config.incremental.finetune_rate
+    changed = dataclasses.replace(
+        config.incremental, stages="all", new_rate=rate, old_rate=rate, backbone_rate=rate
+    )
+    return dataclasses.replace(config, incremental=changed)
