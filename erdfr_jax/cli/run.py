@@ -46,11 +46,11 @@ def run(words: Sequence[str]) -> None:
     config, preset = config_from(read_flags(words))
     runs = planned_runs(config, preset)
 
-    from erdfr_jax.cache import keep_compiled_programs
+    from erdfr_jax.runtime import set_up_jax
     from erdfr_jax.reporting import session_table, summary
     from erdfr_jax.running import benchmark, cluster
 
-    keep_compiled_programs()
+    set_up_jax()
     cluster.join(config.cluster)
     if not cluster.is_writer():
         logging.getLogger("erdfr_jax").setLevel(logging.WARNING)

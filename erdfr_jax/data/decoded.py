@@ -10,7 +10,7 @@ import numpy as np
 from tqdm import tqdm
 
 from erdfr_jax.atomic import atomically
-from erdfr_jax.cache import cache_folder
+from erdfr_jax.runtime import cache_folder
 from erdfr_jax.data.images import Split
 from erdfr_jax.data.photos import decode_all
 from erdfr_jax.errors import UserError, first_few

@@ -11,6 +11,7 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax import Array, lax
 
+from erdfr_jax.models.convolution import convolve, upsample_convolve
 from erdfr_jax.shard import Shard
 
 Variables = dict[str, Any]
@@ -31,37 +32,8 @@ class Mode:
 INFERENCE = Mode()
 
 
-def convolve(x: Array, kernel: Array, stride: int, padding: int) -> Array:
-    # Flax's "SAME" pads on one side at stride 2, where PyTorch pads on both.
-    return lax.conv_general_dilated(
-        x,
-        kernel.astype(x.dtype),
-        (stride, stride),
-        [(padding, padding)] * 2,
-        dimension_numbers=("NHWC", "HWIO", "NHWC"),
-    )
-
-
 def per_channel(vector: Array, like: Array) -> Array:
     return jnp.broadcast_to(vector.astype(like.dtype), like.shape)
-
-
-def upsample_convolve(x: Array, kernel: Array) -> Array:
-    """Nearest 2x enlargement and then a 3x3 convolution, in 4/9 of the multiplications.
-
-    Each of the four output phases sees only 2x2 distinct input pixels, so the taps that would
-    fall on one pixel are summed first.
-    """
-    batch, height, width, _ = x.shape
-    taps = np.array([[[1, 0, 0], [0, 1, 1]], [[1, 1, 0], [0, 0, 1]]], np.float32)
-    merged = jnp.einsum("pai,qbj,ijcf->abcpqf", taps, taps, kernel, precision="highest")
-    phases = convolve(x, merged.reshape(*merged.shape[:3], -1), stride=1, padding=1)
-    phases = phases.reshape(batch, height + 1, width + 1, 2, 2, -1)
-    rows = [
-        jnp.concatenate([phases[:, p : p + height, q : q + width, p, q] for q in (0, 1)], -1)
-        for p in (0, 1)
-    ]
-    return jnp.stack(rows, 2).reshape(batch, 2 * height, 2 * width, -1)
 
 
 class Conv(nn.Module):
@@ -127,7 +99,8 @@ class BatchNorm(nn.Module):
 def conv_norm(x: Array, conv: Conv, norm_name: str, mode: Mode) -> Array:
     """A convolution and its batch norm, which at inference is folded into the kernel."""
     norm = BatchNorm(conv.features, name=norm_name)
-    if mode.shard:
+    # Folding rescales the kernel instead of the output, which pays only where it is far smaller.
+    if mode.shard or x.size < 8 * conv.size**2 * x.shape[-1] ** 2:
         return norm(conv(x), mode)
     gain, shift = norm.gain_and_shift(norm.mean.value, norm.var.value)
     y = conv(x, gain)

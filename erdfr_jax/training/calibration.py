@@ -8,6 +8,8 @@ from erdfr_jax.config import Favour
 # What moving the offset by one deviation of the margins must gain, times the root of the number
 # of shots: a few noisy shots then leave it near the place where training put it.
 CAUTION = 0.15
+# Real old images stray into new classes about twice as often as samples of them do.
+PESSIMISM = 2
 
 
 def likeliest_scale(cosines: np.ndarray, labels: np.ndarray) -> float:
@@ -45,6 +47,7 @@ def best_offset(
         return (side[:, 1:] * wins).mean(0)
 
     old, new = accuracy(base, -1), accuracy(later, 1)
+    old *= (old / max(old[0], 1e-9)) ** (PESSIMISM - 1)
     if favour == "overall":
         goal = base_share * old + (1 - base_share) * new
     else:
