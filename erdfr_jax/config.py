@@ -7,7 +7,16 @@ from erdfr_jax.errors import UserError
 from erdfr_jax.settings import setting
 
 BackboneName = Literal[
-    "small", "resnet12", "resnet18", "resnet20", "resnet50", "dinov2_small", "dinov2_base"
+    "small",
+    "resnet20",
+    "resnet12",
+    "resnet18",
+    "resnet34",
+    "resnet50",
+    "resnet101",
+    "resnet152",
+    "dinov2_small",
+    "dinov2_base",
 ]
 Favour = Literal["overall", "balance", "none"]
 DATASETS = ("digits", "cifar100", "mini_imagenet", "cub200", "folder")

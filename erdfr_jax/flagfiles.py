@@ -3,7 +3,7 @@
 import os
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -112,4 +112,14 @@ def config_from(values: dict[str, Any], preset: str | None = None) -> tuple[Conf
         values.pop("flagfile", None)
     config = settings.updated(Config(), values)
     check_combination(config)
-    return config, Path(flagfile or preset).stem
+    return config, Path(flagfile or str(preset)).stem
+
+
+def photo_config(values: Mapping[str, Any], flags: tuple[str, ...]) -> Config:
+    """The settings of `train` or `learn`: the `folder` preset, and those of `flags` in `values`."""
+    for name in values:
+        if name in FIELDS and not settings.is_among(name, flags):
+            raise UserError(f"--{name} does not apply to this command. See its --help.")
+    if values.get("method") == "real_replay":
+        raise UserError("--method=real_replay needs the old images, so only `erdfr run` has it.")
+    return config_from(dict(values), "folder")[0]

@@ -4,8 +4,6 @@ import os
 from importlib import metadata
 from pathlib import Path
 
-import platformdirs
-
 # XLA's Eigen convolutions are up to 1.8 times as fast as its newer default on narrow layers.
 # An XLA that lacks a flag aborts, so this one goes only to the releases it was tried on.
 CPU_FLAG = "--xla_cpu_experimental_ynn_fusion_type"
@@ -14,7 +12,8 @@ TRIED_ON = ("0.10.",)
 
 def cache_folder() -> Path:
     """Holds compiled programs and decoded benchmarks. All of it can be deleted."""
-    return Path(os.environ.get("ERDFR_CACHE") or platformdirs.user_cache_dir("erdfr-jax"))
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "erdfr-jax"
+    return Path(os.environ.get("ERDFR_CACHE") or usual)
 
 
 def set_up_jax() -> None:

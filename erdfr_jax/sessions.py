@@ -15,7 +15,7 @@ from erdfr_jax.training import teaching
 from erdfr_jax.training.base import base_stage
 from erdfr_jax.training.base_head import fit_base_head, held_out_of_training
 from erdfr_jax.training.inference import Progress, embeddings_of, features_of
-from erdfr_jax.training.stage import Loop, Stage, plain_loop
+from erdfr_jax.training.stage import Loop, Stage
 from erdfr_jax.training.state import Pool, SessionState
 from erdfr_jax.training.statistics import class_means, unit
 
@@ -26,7 +26,7 @@ def learn_session(
     replay: Replay | None,
     config: Config,
     rng: np.random.Generator,
-    loop: Loop = plain_loop,
+    loop: Loop,
     progress: Progress | None = None,
 ) -> tuple[SessionState, Pool | None]:
     """Learns the classes in `shots`. Old classes reach it only through `replay`."""
@@ -88,7 +88,7 @@ def learn_base(
     stage: Stage | None,
     data: LabelledImages,
     config: Config,
-    loop: Loop = plain_loop,
+    loop: Loop,
     progress: Progress | None = None,
 ) -> SessionState:
     """Session 0: runs the planned training, if any, and fits the head and the class statistics."""

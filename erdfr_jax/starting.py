@@ -45,7 +45,5 @@ def start_from_file(source: str, config: Config, base_classes: int) -> Start:
             "classes. Set --protocol.base_classes to match, or start from it with --pretrained."
         )
     if config.base.rows == "trained" and (rows is None or "fc.bias" in weights):
-        raise UserError(
-            f"{source} has no cosine head (fc.weight alone): add --base.rows=prototypes."
-        )
+        raise UserError(f"{source} has no bias-free fc.weight. Add --base.rows=prototypes.")
     return Start(network_for(config), variables, "trained", rows)

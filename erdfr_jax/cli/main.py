@@ -10,6 +10,7 @@ from typing import Any
 
 from erdfr_jax.cli.arguments import parse_arguments
 from erdfr_jax.errors import Interrupted, UserError, one_line
+from erdfr_jax.reporting.tables import printable
 
 OUT_OF_MEMORY = (
     "Out of memory. What was saved is intact. Lower --base.batch_size, --generator.batch_size or "
@@ -59,7 +60,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         if (message := explain(error)) is None:
             raise
-        print(f"error: {message}", file=sys.stderr)
+        print(f"error: {printable(message)}", file=sys.stderr)
         return 1
     finally:
         for number, handler in before:

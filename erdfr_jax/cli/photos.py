@@ -1,1 +1,123 @@
-COMMANDS = {}
+"""The practitioner's commands: each calls the Python API and prints what came of it."""
+
+import dataclasses
+import json
+import sys
+from argparse import Namespace
+from collections.abc import Callable
+from typing import Any
+
+import erdfr_jax as erdfr
+from erdfr_jax.config import LEARN_FLAGS, TRAIN_FLAGS
+from erdfr_jax.errors import UserError, first_few
+from erdfr_jax.flagfiles import photo_config
+from erdfr_jax.reporting import tables
+from erdfr_jax.reporting.tables import printable
+
+
+def check_output(arguments: Namespace) -> None:
+    """Before the work, so that none of it is wasted."""
+    from erdfr_jax.storage import model_folder
+
+    model_folder.check_output(arguments.output, arguments.overwrite)
+
+
+def save(model: "erdfr.Model", arguments: Namespace) -> None:
+    model.save(arguments.output, overwrite=arguments.overwrite)
+    print(f"Wrote {arguments.output}: {len(model.class_names)} classes.")
+
+
+def train(arguments: Namespace) -> None:
+    photo_config(arguments.settings, TRAIN_FLAGS)
+    check_output(arguments)
+    save(erdfr.train(arguments.photos, settings=arguments.settings), arguments)
+
+
+def import_classifier(arguments: Namespace) -> None:
+    check_output(arguments)
+    save(erdfr.import_classifier(arguments.source, classes=arguments.classes), arguments)
+
+
+def learn(arguments: Namespace) -> None:
+    photo_config(arguments.settings, LEARN_FLAGS)
+    if arguments.output.resolve().is_relative_to(arguments.model.resolve()):
+        raise UserError(f"learn leaves {arguments.model} as it was. Choose an --output outside it.")
+    check_output(arguments)
+    old = erdfr.load(arguments.model)
+    model, effect = erdfr.learn(old, arguments.photos, settings=arguments.settings)
+    save(model, arguments)
+    if effect.added:
+        rows = [
+            (name, ", ".join(f"{other} ({cosine:.2f})" for other, cosine in alike))
+            for name, alike in effect.most_alike.items()
+        ]
+        print(tables.as_text(("new class", "most like (cosine)"), rows))
+    if effect.improved:
+        print(f"Improved: {printable(', '.join(effect.improved))}")
+    if effect.old_accuracy_lost is not None:
+        change = round(-effect.old_accuracy_lost, 1) + 0
+        print(
+            f"Estimated change on old classes: {change:+.1f} points (from statistics, not photos)."
+        )
+
+
+def predict(arguments: Namespace) -> int:
+    problems = []
+
+    def note(problem: UserError) -> None:
+        problems.append(problem)
+        print(f"error: {printable(str(problem))}.", file=sys.stderr)
+
+    model = erdfr.load(arguments.model)
+    predictions = erdfr.predict(model, arguments.paths, top=arguments.top, on_error=note)
+    header = ("path", "label", "probability")
+    if arguments.format == "json":
+        entries = [
+            vars(p) | {"top": [{"label": name, "probability": x} for name, x in p.top]}
+            for p in predictions
+        ]
+        print(json.dumps(entries, indent=1))
+    elif arguments.format == "csv":
+        print(tables.as_csv(header, [(p.path, p.label, p.probability) for p in predictions]))
+    elif predictions:
+        rows = [
+            (p.path, p.label, p.probability, ", ".join(f"{n} ({x:.2f})" for n, x in p.top[1:3]))
+            for p in predictions
+        ]
+        print(tables.as_text((*header, "next"), rows))
+    return 1 if problems else 0
+
+
+def evaluate(arguments: Namespace) -> None:
+    result = erdfr.evaluate(erdfr.load(arguments.model), arguments.photos)
+    if skipped := result.skipped_classes:
+        print(
+            printable(f"Skipped, as the model lacks them: {first_few(skipped)}."), file=sys.stderr
+        )
+    table = ("class", "accuracy"), list(result.per_class.items())
+    if arguments.format == "json":
+        print(json.dumps(dataclasses.asdict(result), indent=1))
+    elif arguments.format == "csv":
+        print(tables.as_csv(*table))
+    else:
+        print(
+            f"{tables.as_text(*table)}\nAccuracy: {result.accuracy:.2f}% of {result.photos} photos"
+        )
+        if result.harmonic_mean is not None:
+            base, novel = result.base_accuracy, result.novel_accuracy
+            print(f"First classes: {base:.2f}%. Classes learned later: {novel:.2f}%.")
+
+
+def export(arguments: Namespace) -> None:
+    erdfr.export(erdfr.load(arguments.model), arguments.output, overwrite=arguments.overwrite)
+    print(f"Wrote {arguments.output}.")
+
+
+COMMANDS: dict[str, Callable[[Namespace], Any]] = {
+    "train": train,
+    "import": import_classifier,
+    "learn": learn,
+    "predict": predict,
+    "evaluate": evaluate,
+    "export": export,
+}

@@ -46,9 +46,9 @@ def run(words: Sequence[str]) -> None:
     config, preset = config_from(read_flags(words))
     runs = planned_runs(config, preset)
 
-    from erdfr_jax.runtime import set_up_jax
-    from erdfr_jax.reporting import session_table, summary
+    from erdfr_jax.reporting import session_table, summary, tables
     from erdfr_jax.running import benchmark, cluster
+    from erdfr_jax.runtime import set_up_jax
 
     set_up_jax()
     cluster.join(config.cluster)
@@ -60,4 +60,4 @@ def run(words: Sequence[str]) -> None:
             print(f"{session_table.session_table(results)}\nResults: {root / 'results.json'}")
     if len(runs) > 1 and cluster.is_writer():
         groups = summary.grouped(summary.read_runs([root for _, root in runs]))
-        print(f"\n{summary.as_markdown(groups)}")
+        print(f"\n{tables.as_text(*summary.readable_table(groups))}")

@@ -10,11 +10,11 @@ import numpy as np
 from tqdm import tqdm
 
 from erdfr_jax.atomic import atomically
-from erdfr_jax.runtime import cache_folder
 from erdfr_jax.data.images import Split
 from erdfr_jax.data.photos import decode_all
 from erdfr_jax.errors import UserError, first_few
 from erdfr_jax.preprocessing import Preprocessing
+from erdfr_jax.runtime import cache_folder
 
 # Raise it whenever `photos.decode` changes what it gives.
 DECODER_VERSION = 1

@@ -6,8 +6,10 @@ import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from erdfr_jax.data.decoded import photo_split
-from erdfr_jax.data.images import Dataset, Split, is_test
+import numpy as np
+
+from erdfr_jax.data.decoded import decoded, photo_split
+from erdfr_jax.data.images import Dataset, LabelledImages, Split, is_test
 from erdfr_jax.errors import UserError, first_few
 from erdfr_jax.preprocessing import Preprocessing
 
@@ -76,6 +78,13 @@ def labelled_paths(
     label_of = {name: label for label, name in enumerate(class_names)}
     paths = [path for photos in classes.values() for path in photos]
     return paths, [label_of[name] for name, photos in classes.items() for _ in photos]
+
+
+def decoded_classes(
+    classes: Mapping[str, Sequence[Path]], class_names: Sequence[str], preprocessing: Preprocessing
+) -> LabelledImages:
+    paths, labels = labelled_paths(classes, class_names)
+    return LabelledImages(decoded(paths, preprocessing), np.array(labels, np.int32))
 
 
 def read_folder(root: Path, preprocessing: Preprocessing) -> Dataset:

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-import pillow_heif
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from erdfr_jax.errors import UserError, first_few, one_line
@@ -19,7 +18,6 @@ MAX_PIXELS = 210_000_000
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "HEIF", "AVIF")
 CHUNK = 256
 
-pillow_heif.register_heif_opener()
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2  # Pillow warns at this and refuses at twice this.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
@@ -71,6 +69,9 @@ def decode_each(
     paths: Sequence[Path], preprocessing: Preprocessing
 ) -> Iterator[np.ndarray | UserError]:
     """Decodes in order on several cores, holding no more than a chunk at a time."""
+    import pillow_heif
+
+    pillow_heif.register_heif_opener()
     decode_one = functools.partial(decode, preprocessing=preprocessing)
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
         for start in range(0, len(paths), CHUNK):

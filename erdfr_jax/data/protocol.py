@@ -38,8 +38,9 @@ def session_classes(protocol: ProtocolConfig, total: int) -> list[range]:
     needed = base + protocol.ways * sessions
     if needed > total:
         raise UserError(
-            f"{base} base classes and {sessions} sessions of {protocol.ways} need {needed} classes, "
-            f"and the data has {total}. Lower --protocol.base_classes, .ways or .sessions."
+            f"{base} base classes and {sessions} sessions of {protocol.ways} need {needed} "
+            f"classes, and the data has {total}. Lower --protocol.base_classes, .ways or "
+            ".sessions."
         )
     return [range(base)] + [range(i, i + protocol.ways) for i in range(base, needed, protocol.ways)]
 

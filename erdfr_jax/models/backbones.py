@@ -21,34 +21,35 @@ class Backbone:
     hub_weights: str | None = None
 
 
-IMAGENET_WIDTHS = (64, 128, 256, 512)
-BILINEAR_224 = Preprocessing(224, 256)
 BICUBIC_224 = Preprocessing(224, 256, interpolation="bicubic")
 
+
+def cifar_resnet(widths: tuple[int, ...], depth: int) -> Backbone:
+    module = ResNet(widths, (depth,) * len(widths), small_images=True)
+    return Backbone(module, widths[-1], f"layer{len(widths)}", Preprocessing(32, 32))
+
+
+def imagenet_resnet(depths: tuple[int, ...], bottleneck: bool, hub_weights: str) -> Backbone:
+    module = ResNet((64, 128, 256, 512), depths, bottleneck)
+    usual = Preprocessing(224, 256) if ".tv_" in hub_weights else BICUBIC_224
+    return Backbone(module, 2048 if bottleneck else 512, "layer4", usual, hub_weights)
+
+
+def dinov2(width: int, hub_weights: str) -> Backbone:
+    return Backbone(DinoV2(width), width, "encoder.layer.11", BICUBIC_224, hub_weights)
+
+
 BACKBONES = {
-    "small": Backbone(
-        ResNet((16, 32), (1, 1), small_images=True), 32, "layer2", Preprocessing(32, 32)
-    ),
+    "small": cifar_resnet((16, 32), 1),
+    "resnet20": cifar_resnet((16, 32, 64), 3),
     "resnet12": Backbone(ResNet12(), 640, "layer4", Preprocessing(84, 92)),
-    "resnet18": Backbone(
-        ResNet(IMAGENET_WIDTHS, (2, 2, 2, 2)), 512, "layer4", BILINEAR_224, "timm/resnet18.tv_in1k"
-    ),
-    "resnet20": Backbone(
-        ResNet((16, 32, 64), (3, 3, 3), small_images=True), 64, "layer3", Preprocessing(32, 32)
-    ),
-    "resnet50": Backbone(
-        ResNet(IMAGENET_WIDTHS, (3, 4, 6, 3), bottleneck=True),
-        2048,
-        "layer4",
-        BICUBIC_224,
-        "timm/resnet50.a1_in1k",
-    ),
-    "dinov2_small": Backbone(
-        DinoV2(384), 384, "encoder.layer.11", BICUBIC_224, "facebook/dinov2-small"
-    ),
-    "dinov2_base": Backbone(
-        DinoV2(768), 768, "encoder.layer.11", BICUBIC_224, "facebook/dinov2-base"
-    ),
+    "resnet18": imagenet_resnet((2, 2, 2, 2), False, "timm/resnet18.tv_in1k"),
+    "resnet34": imagenet_resnet((3, 4, 6, 3), False, "timm/resnet34.a1_in1k"),
+    "resnet50": imagenet_resnet((3, 4, 6, 3), True, "timm/resnet50.a1_in1k"),
+    "resnet101": imagenet_resnet((3, 4, 23, 3), True, "timm/resnet101.a1_in1k"),
+    "resnet152": imagenet_resnet((3, 8, 36, 3), True, "timm/resnet152.a1_in1k"),
+    "dinov2_small": dinov2(384, "facebook/dinov2-small"),
+    "dinov2_base": dinov2(768, "facebook/dinov2-base"),
 }
 
 

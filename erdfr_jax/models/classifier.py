@@ -36,7 +36,9 @@ class Network:
 
     def normalise(self, pixels: Array) -> Array:
         """Pixels from 0 to 1, as the backbone takes them."""
-        mean, std = np.float32([[[[self.preprocessing.mean]]], [[[self.preprocessing.std]]]])
+        mean, std = (
+            np.array([[[x]]], np.float32) for x in (self.preprocessing.mean, self.preprocessing.std)
+        )
         return ((pixels - mean) / std).astype(self.dtype)
 
     def prepare(self, images: Array) -> Array:
@@ -58,7 +60,7 @@ class Network:
         )
         if self.turns > 1:
             features = unit(features).reshape(-1, self.width)
-        return features, recorded
+        return features, dict(recorded)
 
 
 class Classifier(struct.PyTreeNode):

@@ -27,7 +27,7 @@ class Patches(nn.Module):
 
     @nn.compact
     def __call__(self, images: Array) -> Array:
-        batch, grid, zeros = len(images), images.shape[1] // PATCH, nn.initializers.zeros
+        batch, grid, zeros = images.shape[0], images.shape[1] // PATCH, nn.initializers.zeros
         name = "patch_embeddings.projection"
         project = nn.Conv(self.width, (PATCH, PATCH), PATCH, "VALID", dtype=images.dtype, name=name)
         first = self.param("cls_token", zeros, (1, 1, self.width))

@@ -99,8 +99,8 @@ class BatchNorm(nn.Module):
 def conv_norm(x: Array, conv: Conv, norm_name: str, mode: Mode) -> Array:
     """A convolution and its batch norm, which at inference is folded into the kernel."""
     norm = BatchNorm(conv.features, name=norm_name)
-    # Folding rescales the kernel instead of the output, which pays only where it is far smaller.
-    if mode.shard or x.size < 8 * conv.size**2 * x.shape[-1] ** 2:
+    # Folding rescales the kernel instead of the output, which pays only on large maps.
+    if mode.shard or x.shape[1] * x.shape[2] < 2 * x.shape[3]:
         return norm(conv(x), mode)
     gain, shift = norm.gain_and_shift(norm.mean.value, norm.var.value)
     y = conv(x, gain)

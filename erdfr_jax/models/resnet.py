@@ -2,9 +2,15 @@
 
 import flax.linen as nn
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from erdfr_jax.models.layers import Conv, Mode, conv_norm
+
+
+def max_pool(x: Array, size: int, padding: int) -> Array:
+    """At stride 2. Not `nn.max_pool`, whose explicit padding the ONNX converter drops."""
+    paddings = ((0, 0), (padding, padding), (padding, padding), (0, 0))
+    return lax.reduce_window(x, -jnp.inf, lax.max, (1, size, size, 1), (1, 2, 2, 1), paddings)
 
 
 class Block(nn.Module):
@@ -43,7 +49,7 @@ class ResNet(nn.Module):
         size, stride = (3, 1) if self.small_images else (7, 2)
         x = conv_norm(x, Conv(self.widths[0], size, stride, name="conv1"), "bn1", mode)
         if not self.small_images:
-            x = nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
+            x = max_pool(x, size=3, padding=1)
         for stage, (width, depth) in enumerate(zip(self.widths, self.depths, strict=True), 1):
             for i in range(depth):
                 stride = 2 if stage > 1 and i == 0 else 1
@@ -62,7 +68,7 @@ class PoolingBlock(nn.Module):
             conv = Conv(self.width, name=f"conv{i}")
             y = conv_norm(nn.leaky_relu(y, 0.1) if i > 1 else y, conv, f"bn{i}", mode)
         y += conv_norm(x, Conv(self.width, 1, name="downsample.0"), "downsample.1", mode)
-        return nn.leaky_relu(nn.max_pool(y, (2, 2), (2, 2)), 0.1)
+        return nn.leaky_relu(max_pool(y, size=2, padding=0), 0.1)
 
 
 class ResNet12(nn.Module):

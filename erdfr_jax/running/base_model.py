@@ -47,6 +47,8 @@ def from_workdir(root: Path, config: Config) -> BaseSource:
         raise UserError(f"{root} has no base/. Give the workdir of a run that finished session 0.")
     model, network = load(root / "base"), network_for(config)
     earlier, classifier = model.history[0], model.state.classifier
+    if "settings" not in earlier:
+        raise UserError(f"{root} is not a benchmark run's workdir.")
     theirs, ours = earlier["settings"], base_settings(config)
     if classifier.network.backbone != config.backbone:
         raise UserError(f"{root} holds a base model for --backbone={classifier.network.backbone}.")

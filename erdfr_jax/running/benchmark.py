@@ -17,7 +17,7 @@ from erdfr_jax.data.catalogue import read_dataset
 from erdfr_jax.data.images import LabelledImages
 from erdfr_jax.data.protocol import Cut, cut
 from erdfr_jax.errors import UserError
-from erdfr_jax.reporting.progress import progress_bar
+from erdfr_jax.reporting.progress import counting
 from erdfr_jax.reporting.session_table import session_line
 from erdfr_jax.running import cluster, forecast, scoring
 from erdfr_jax.running.base_model import BaseSource, find_base
@@ -58,8 +58,13 @@ class Run:
 
     @contextlib.contextmanager
     def progress(self, label: str, total: int) -> Iterator[Progress]:
-        with progress_bar(f"session {self.supervisor.session} {label}", total) as bar:
-            yield lambda count: (bar.update(count), self.supervisor.stop_if_asked())
+        with counting(f"session {self.supervisor.session} {label}", total) as advance:
+
+            def report(count: int) -> None:
+                advance(count)
+                self.supervisor.stop_if_asked()
+
+            yield report
 
 
 def run_benchmark(config: Config, preset: str, root: Path) -> dict[str, Any]:
@@ -126,9 +131,16 @@ def finish_session(run: Run, old: SessionState, state: SessionState, pool: Pool 
 def save_model(run: Run, state: SessionState, name: str) -> None:
     if cluster.is_writer():
         names = tuple(run.cut.dataset.class_names[: int(state.classifier.head.classes)])
-        history = [event("train", settings=run.source.settings, images=run.base_checksum)]
+        history = [
+            event(
+                "train",
+                len(run.cut.classes[0]),
+                settings=run.source.settings,
+                images=run.base_checksum,
+            )
+        ]
         history += [
-            event("learn", method=run.config.method, classes=names[new.start : new.stop])
+            event("learn", new.stop, method=run.config.method)
             for new in run.cut.classes[1:]
             if new.stop <= len(names)
         ]

@@ -5,17 +5,17 @@ session's stages has come. Sessions are deterministic, so resuming is running th
 with each stage picking up where it was.
 """
 
-import functools
 import signal
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import jax
 
 from erdfr_jax.errors import Interrupted, UserError
-from erdfr_jax.reporting.progress import CurvePoint, CurveWriter, progress_bar
+from erdfr_jax.reporting.progress import CurvePoint, append_curves, progress_bar
 from erdfr_jax.running import cluster
 from erdfr_jax.storage.arrays import Arrays, all_finite, restored, to_arrays, under
 from erdfr_jax.storage.checkpoints import load_checkpoint, save_checkpoint
@@ -32,6 +32,7 @@ class Supervisor:
     def __init__(self, workdir: Workdir, checkpoint_seconds: float) -> None:
         self.workdir, self.checkpoint_seconds = workdir, checkpoint_seconds
         found = load_checkpoint(workdir.root / "checkpoints")
+        self.newest: Path | None
         self.newest, arrays, notes = found or (None, {}, {})
         self.results: list[dict[str, Any]] = notes.get("results", [])
         self.iterations: dict[str, int] = notes.get("iterations", {})
@@ -40,6 +41,8 @@ class Supervisor:
         self.seconds_before: float = notes.get("seconds", 0.0)
         self.session_began = self.saved_at = time.monotonic()
         self.curves: list[CurvePoint] = []
+        # A new file for each process, since a kill can leave the last one's end torn.
+        self.event_file = workdir.root / "tensorboard" / f"events.out.tfevents.{time.time():.3f}"
         self.signal_number = self.polls = 0
 
     @property
@@ -50,10 +53,6 @@ class Supervisor:
     def session_seconds(self) -> float:
         """Over all the processes that have worked on this session."""
         return self.seconds_before + time.monotonic() - self.session_began
-
-    @functools.cached_property
-    def curve_writer(self) -> CurveWriter:
-        return CurveWriter(self.workdir.root / "tensorboard")
 
     @contextmanager
     def handling_signals(self) -> Iterator[None]:
@@ -127,5 +126,5 @@ class Supervisor:
             }
             folder = self.workdir.root / "checkpoints"
             self.newest = save_checkpoint(folder, arrays, notes, spare=self.newest)
-            self.curve_writer.write(self.curves)
+            append_curves(self.event_file, self.curves)
         self.curves, self.saved_at = [], time.monotonic()

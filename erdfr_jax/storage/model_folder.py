@@ -56,10 +56,10 @@ class Model:
             (draft / WEIGHTS).write_bytes(save(arrays))
 
 
-def event(action: str, **facts: Any) -> dict[str, Any]:
-    """An entry of a model's history."""
+def event(action: str, classes: int, **facts: Any) -> dict[str, Any]:
+    """An entry of a model's history. `classes` is how many the model had afterwards."""
     now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-    return {"action": action, "time": now, "version": __version__, **facts}
+    return {"action": action, "classes": classes, "time": now, "version": __version__, **facts}
 
 
 def check_output(folder: Path, overwrite: bool) -> None:

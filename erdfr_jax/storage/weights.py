@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 import jax.numpy  # noqa: F401 (teaches NumPy bfloat16)
 import numpy as np
@@ -51,14 +52,16 @@ def read_weights(source: str) -> dict[str, np.ndarray]:
     path = hub_file(source, "model.safetensors") if is_hub_name(source) else Path(source)
     if not path.is_file():
         raise UserError(f"There is no weights file {source}. Give a .safetensors or .pth file.")
-    found = load_torch(path) if path.suffix.lower() in TORCH_SUFFIXES else read_safetensors(path)
+    found: Any = (
+        load_torch(path) if path.suffix.lower() in TORCH_SUFFIXES else read_safetensors(path)
+    )
     if not isinstance(found, dict):
         raise UserError(f"{source} holds no state dict. Save `model.state_dict()` instead.")
-    found = next((found[key] for key in WRAPPERS if isinstance(found.get(key), dict)), found)
+    inner: Any = next((found[k] for k in WRAPPERS if isinstance(found.get(k), dict)), found)
     # DataParallel and torch.compile each put a prefix on every name.
     weights = {
         re.sub(r"^(module\.|_orig_mod\.)+", "", str(name)): np.asarray(array, np.float32)
-        for name, array in found.items()
+        for name, array in inner.items()
         if isinstance(array, np.ndarray)
     }
     for name, array in weights.items():

@@ -9,7 +9,7 @@ from jax import Array
 
 from erdfr_jax.config import AugmentConfig
 
-LUMA = np.float32([[[0.299, 0.587, 0.114]]])
+LUMA = np.array([[[0.299, 0.587, 0.114]]], np.float32)
 
 
 def crop(key: Array, image: Array, size: int, config: AugmentConfig) -> Array:

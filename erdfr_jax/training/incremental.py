@@ -157,4 +157,5 @@ def frozen_session(
         return start.params, logits_of(lesson, start.params, lesson.shots.embeddings)
 
     # One step count for all, so that they share each batch and its old logits.
-    return jax.vmap(fit, (IncrementalState(None, 0, 0), 0))(starts, shot_weights)
+    axes = starts.replace(step=None, params=0, momentum=0)
+    return jax.vmap(fit, (axes, 0))(starts, shot_weights)

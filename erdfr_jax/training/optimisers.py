@@ -28,7 +28,7 @@ def descend(params: Any, directions: Any, rate: Array | float) -> Any:
 
 def stepped(progress: Array, milestones: tuple[float, ...], factor: float) -> Array:
     """`factor` for every milestone passed, where progress runs from 0 to 1."""
-    return jnp.prod(jnp.where(progress >= np.float32(milestones), factor, 1.0))
+    return jnp.prod(jnp.where(progress >= np.array(milestones, np.float32), factor, 1.0))
 
 
 def warm_cosine(progress: Array) -> Array:

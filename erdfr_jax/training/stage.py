@@ -50,12 +50,5 @@ class Stage:
             yield state, metrics
 
 
+# Runs a stage to its end and returns its last state.
 Loop = Callable[[Stage], Any]
-
-
-def plain_loop(stage: Stage) -> Any:
-    """Runs a stage to its end and returns its last state."""
-    state = stage.state
-    for state, _ in stage.iterate(stage.state):  # noqa: B007
-        pass
-    return state

@@ -78,7 +78,7 @@ def measured_statistics(
     )
 
 
-def statistics_from_rows(head: Head, radius: float) -> Statistics:
+def statistics_from_rows(head: Head, radius: float = 1.0) -> Statistics:
     """For a classifier whose images are gone.
 
     A class lies along its row, and images vary most in the directions that the rows span most.

@@ -201,7 +201,8 @@ def calibrated(
 
     def margins_without_offset(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
         found = calibration.margins(logits / head.scale, labels, base_classes)
-        return found - np.float32([statistics.offset, 0])
+        found[:, 0] -= statistics.offset
+        return found
 
     later = margins_without_offset(left_out_logits, left_out_labels)
     if statistics.margins is not None:

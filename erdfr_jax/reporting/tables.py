@@ -1,0 +1,51 @@
+"""Rows as text, Markdown, CSV and LaTeX. In each, what users wrote stays text."""
+
+import csv
+import io
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from tabulate import tabulate
+
+Rows = Sequence[Sequence[Any]]
+
+
+def printable(text: str) -> str:
+    """A file name must not be able to move a terminal's cursor."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def cells(rows: Rows) -> list[list[str]]:
+    def cell(value: Any) -> str:
+        if isinstance(value, float):
+            return f"{value:.2f}"
+        return "-" if value is None else printable(str(value))
+
+    return [[cell(value) for value in row] for row in rows]
+
+
+def as_text(header: Sequence[str], rows: Rows) -> str:
+    return tabulate(cells(rows), header, disable_numparse=True)
+
+
+def as_markdown(header: Sequence[str], rows: Rows) -> str:
+    escaped = [[re.sub(r"([\\|<>*`\[\]])", r"\\\1", cell) for cell in row] for row in cells(rows)]
+    lines = [header, ["---"] * len(header), *escaped]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def as_latex(header: Sequence[str], rows: Rows) -> str:
+    table = tabulate(cells(rows), header, "latex_booktabs", disable_numparse=True)
+    return table.replace("±", r"$\pm$")
+
+
+def as_csv(header: Sequence[str], rows: Rows) -> str:
+    def cell(value: Any) -> Any:
+        # A spreadsheet would run a cell that starts like a formula.
+        is_formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
+        return f"'{value}" if is_formula else value
+
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows([header, *(map(cell, row) for row in rows)])
+    return text.getvalue().removesuffix("\n")
