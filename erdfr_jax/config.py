@@ -120,7 +120,7 @@ class IncrementalConfig:
     steps: int = setting(100, "Training steps a session.", 0, 10**5)
     replay_size: int = setting(256, "Replayed samples a step. 0 turns replay off.", 0, MAX_BATCH)
     replay_weight: float | None = setting(
-        None, "Weight of a replayed sample against a shot. Auto: all classes weigh alike.", 0, 1000
+        None, "Weight of a replayed sample against a shot. Auto: follows --favour.", 0, 1000
     )
     even_replay: bool = setting(True, "Draw the replayed samples evenly over their labels.")
     loss: Literal["relabel", "distill"] = setting(

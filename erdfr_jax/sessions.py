@@ -40,7 +40,9 @@ def learn_session(
     # 1. Train the generator against the frozen old model, which labels what it generates.
     state, pool = replay(state, rng, loop) if replay else (state, None)
     # 2. Train on the shots and the replayed samples together, with plain cross-entropy.
-    lesson = teaching.plan_lesson(state, shots, embeddings, pool, config.incremental, rng)
+    lesson = teaching.plan_lesson(
+        state, shots, embeddings, pool, config.incremental, config.favour, rng
+    )
     if config.incremental.stages == "none":
         return teaching.teach_frozen(state, lesson, config, rng), pool
     return teaching.teach_moving(state, lesson, config, rng, loop), pool

@@ -41,9 +41,9 @@ def start_from_file(source: str, config: Config, base_classes: int) -> Start:
     rows = weights.get("fc.weight")
     if rows is not None and len(rows) != base_classes:
         raise UserError(
-            f"{source} was trained on {len(rows)} classes, and the protocol has {base_classes} base "
-            "classes. Set --protocol.base_classes to match, or start from it with --pretrained."
+            f"{source} was trained on {len(rows)} classes, and the protocol has {base_classes} "
+            "base classes. Set --protocol.base_classes to match, or pass it as --pretrained."
         )
     if config.base.rows == "trained" and (rows is None or "fc.bias" in weights):
-        raise UserError(f"{source} has no bias-free fc.weight. Add --base.rows=prototypes.")
+        raise UserError(f"{source} lacks a cosine head: add --base.rows=prototypes.")
     return Start(network_for(config), variables, "trained", rows)

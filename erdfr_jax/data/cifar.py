@@ -17,14 +17,14 @@ def split_of(planes: np.ndarray, labels: np.ndarray) -> Split:
     def load(rows: np.ndarray) -> np.ndarray:
         return np.ascontiguousarray(planes[rows].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1))
 
-    return Split(labels.astype(int), load, [str(row) for row in range(len(labels))])
+    return Split(np.array(labels, int), load, [str(row) for row in range(len(labels))])
 
 
 def binary_split(path: Path) -> Split:
-    data = np.fromfile(required(path), np.uint8)
-    if not len(data) or len(data) % RECORD:
+    size = required(path).stat().st_size
+    if not size or size % RECORD:
         raise UserError(f"{path} is cut short. Delete {path.parent} to download it again.")
-    records = data.reshape(-1, RECORD)
+    records = np.memmap(path, np.uint8, "r").reshape(-1, RECORD)
     return split_of(records[:, 2:], records[:, 1])
 
 

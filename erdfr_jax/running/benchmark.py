@@ -181,8 +181,9 @@ def prepare(config: Config, preset: str, workdir: Workdir) -> tuple[Run, Stage |
             "base images": base_checksum,
             "shots": checksum_of(images[1:]),
             "test images": checksum_of([test]),
-            "starting weights": checksum(to_arrays(source.start.variables)),
         }
+        if source.start.origin != "random":
+            inputs["starting weights"] = checksum(to_arrays(source.start.variables))
         workdir.claim(config, inputs, write=cluster.is_writer())
         progress = checksum(to_arrays([inputs, done, supervisor.iterations]))
         if len(set(cluster.from_all(progress))) > 1:

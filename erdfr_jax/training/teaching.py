@@ -5,7 +5,7 @@ import dataclasses
 import jax
 import numpy as np
 
-from erdfr_jax.config import Config, IncrementalConfig
+from erdfr_jax.config import Config, Favour, IncrementalConfig
 from erdfr_jax.data.images import LabelledImages, place_in_class
 from erdfr_jax.models.head import Head, padded, random_rows
 from erdfr_jax.training import calibration, incremental, optimisers
@@ -72,6 +72,15 @@ def shot_weights(state: SessionState, labels: np.ndarray, used: np.ndarray) -> n
     return (used * len(labels) / (len(classes) * totals[index])).astype(np.float32)
 
 
+def class_worth(state: SessionState, classes: int, favour: Favour) -> np.ndarray:
+    """All classes weigh alike, or for balance the later ones together as much as the base ones."""
+    worth = np.ones(classes, np.float32)
+    if favour == "balance" and state.statistics:
+        base = int(state.statistics.base_classes)
+        worth[base:] = base / max(classes - base, 1)
+    return worth
+
+
 def replay_order(pool: Pool, config: IncrementalConfig, rng: np.random.Generator) -> np.ndarray:
     shape = (config.steps, config.replay_size)
     if not config.even_replay:
@@ -86,17 +95,21 @@ def plan_lesson(
     embeddings: np.ndarray,
     pool: Pool | None,
     config: IncrementalConfig,
+    favour: Favour,
     rng: np.random.Generator,
 ) -> Lesson:
     old, classes, count = state.classifier, np.unique(shots.labels), len(shots.labels)
     frozen, batch = config.stages == "none", min(count, MAX_SHOT_BATCH)
-    replay, shot_share = None, 1.0
+    total, replay, shot_share = max(int(old.head.classes), classes.max() + 1), None, 1.0
     if pool:
+        worth = class_worth(state, total, favour)
+        of_old, of_shots = worth[: int(old.head.classes)], worth[classes].sum()
         if config.replay_weight is None:
-            shot_share = len(classes) / (len(classes) + int(old.head.classes))
+            shot_share = of_shots / (of_shots + of_old.sum())
+            weights = (1 - shot_share) * worth[pool.labels] / of_old.mean()
         else:
             shot_share = batch / (batch + config.replay_weight * config.replay_size)
-        weights = np.full(len(pool.labels), 1 - shot_share, np.float32)
+            weights = np.full(len(pool.labels), 1 - shot_share, np.float32)
         images, order = None if frozen else pool.images, replay_order(pool, config, rng)
         replay = Samples(pool.embeddings, images, pool.labels, weights, order)
     new_rate = config.new_rate
@@ -109,7 +122,7 @@ def plan_lesson(
     return Lesson(
         old=old,
         classes=classes,
-        total_classes=np.int32(max(old.head.classes, classes.max() + 1)),
+        total_classes=np.int32(total),
         shots=Samples(embeddings, None if frozen else shots.images, shots.labels, weights, order),
         replay=replay,
         rates={group: np.float32(rate) for group, rate in rates.items()},

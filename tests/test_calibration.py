@@ -1,0 +1,80 @@
+"""Class statistics and calibration, against cases with known answers."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from erdfr_jax.config import BaseConfig
+from erdfr_jax.training import calibration, statistics
+from erdfr_jax.training.base_head import fit_base_head, held_out_of_training
+from erdfr_jax.training.inference import embed_features, labels_of
+from erdfr_jax.training.statistics import unit
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+
+
+def test_likeliest_scale_recovers_the_true_one():
+    cosines = 0.2 * normal(4000, 10)
+    labels = (12 * cosines + np.random.default_rng(1).gumbel(size=cosines.shape)).argmax(1)
+    assert calibration.likeliest_scale(cosines, labels) == pytest.approx(12, rel=0.1)
+
+
+def side(centre, count=4000):
+    return np.column_stack([centre + normal(count, seed=count), np.ones(count)])
+
+
+def test_offset_splits_the_difference_or_leans_to_the_larger_side():
+    base, later = side(-3), side(0, 4001)
+    balanced = calibration.best_offset(base, later, 0.9, "balance", neutral=0)
+    overall = calibration.best_offset(base, later, 0.9, "overall", neutral=0)
+    assert 1 < balanced < 1.5
+    assert overall < balanced - 0.5
+
+
+def test_offset_stays_put_when_nothing_is_to_be_gained():
+    assert calibration.best_offset(side(-9), side(9, 25), 0.5, "balance", neutral=0.25) == 0.25
+
+
+def test_margins_tell_the_two_sides_apart():
+    found = calibration.margins(np.array([[3, 1, 2, 0], [0, 1, 2, 5]]), np.array([0, 2]), 2)
+    assert found.tolist() == [[-1, 1], [4, 0]]
+
+
+def test_samples_lean_by_the_held_out_angles():
+    labels = np.arange(60) % 3
+    embeddings = unit(normal(3, 16)[labels] + 0.01 * normal(60, 16, seed=1))
+    known = statistics.measured_statistics(embeddings, labels, np.linspace(0.4, 0.8, 100))
+    samples, classes = statistics.sample(known, 3, 3000, np.random.default_rng(0))
+    cosines = np.sum(samples * unit(known.means)[classes], 1)
+    np.testing.assert_allclose(np.linalg.norm(samples, axis=1), 1, atol=1e-5)
+    np.testing.assert_allclose(np.quantile(cosines, [0.25, 0.75]), [0.5, 0.7], atol=0.02)
+
+
+@given(st.lists(st.integers(0, 3), min_size=1, max_size=20))
+def test_class_means_do_not_depend_on_when_images_arrive(later):
+    labels = np.array([0, 1, 2, 3, *later])
+    embeddings = normal(len(labels), 5)
+    first = statistics.measured_statistics(embeddings[:4], labels[:4], np.empty(0))
+    merged = first.with_images(embeddings[4:], labels[4:])
+    np.testing.assert_allclose(merged.means, statistics.class_means(embeddings, labels), atol=1e-5)
+
+
+def test_whitening_discounts_a_noisy_direction():
+    labels = np.arange(1200) % 6
+    features = 3 + 0.3 * normal(6, 24)[labels] + 0.1 * normal(1200, 24, seed=1)
+    features[:, :3] += 2 * normal(1200, 3, seed=2)
+
+    def accuracy(whiten):
+        config, none = BaseConfig(whiten=whiten), np.zeros(600, bool)
+        head, _ = fit_base_head(features[:600], labels[:600], none, None, config)
+        return np.mean(labels_of(head, embed_features(head, features[600:])) == labels[600:])
+
+    assert accuracy(True) > accuracy(False) + 0.1
+
+
+def test_a_tenth_of_a_class_at_most_is_held_out():
+    labels = np.repeat([0, 1, 2], [5, 25, 100])
+    assert np.bincount(labels, held_out_of_training(labels, 4)).tolist() == [0, 2, 4]

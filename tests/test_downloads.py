@@ -1,0 +1,140 @@
+"""Downloads, against a server on loopback."""
+
+import functools
+import hashlib
+import http.server
+import io
+import tarfile
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import COLOURS, config_of, write_cifar, write_photo
+
+from erdfr_jax.cli.main import main
+from erdfr_jax.data import download
+from erdfr_jax.data.catalogue import read_dataset
+from erdfr_jax.data.protocol import cut
+from erdfr_jax.errors import UserError
+from erdfr_jax.models.backbones import variable_shapes
+from erdfr_jax.models.layers import random_variables
+from erdfr_jax.models.torch_names import to_torch
+
+pytest.importorskip("tensorflow_datasets")
+
+
+@pytest.fixture
+def publish(tmp_path, monkeypatch):
+    """Returns a function that makes the files in ./server the ones that are expected."""
+    root, names = tmp_path / "server", download.remotes()
+    root.mkdir()
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=root)
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    url = f"http://127.0.0.1:{server.server_port}"
+
+    def call():
+        files = {name: (root / name).read_bytes() for name in names if (root / name).exists()}
+        remotes = {
+            name: download.Remote(f"{url}/{name}", len(data), hashlib.sha256(data).hexdigest())
+            for name, data in files.items()
+        }
+        monkeypatch.setattr(download, "remotes", lambda: remotes)
+        return url
+
+    yield call
+    server.shutdown()
+    server.server_close()
+
+
+def pack(folder, archive):
+    with tarfile.open(archive, "w:gz", compresslevel=1) as tar:
+        tar.add(folder, Path(folder).name)
+
+
+def publish_cifar(publish):
+    write_cifar("server")
+    pack("server/cifar-100-binary", "server/cifar-100-binary.tar.gz")
+    return publish()
+
+
+def test_cifar_and_its_lists_come_from_a_mirror(publish):
+    config = config_of("--dataset=cifar100", f"--mirror={publish_cifar(publish)}/")
+    assert cut(read_dataset(config, None), config).standard
+    assert len(list(Path("data/index_list/cifar100").iterdir())) == 9
+
+
+def test_a_wrong_checksum_or_missing_file_leaves_nothing(publish, refused):
+    publish_cifar(publish)
+    archive = Path("server/cifar-100-binary.tar.gz")
+    archive.write_bytes(archive.read_bytes()[::-1])
+    assert "Checksum" in refused("run", "--dataset=cifar100")
+    archive.unlink()
+    assert "404" in refused("run", "--dataset=cifar100")
+    assert {path.name for path in Path("data").iterdir()} <= {".lock"}
+
+
+@pytest.mark.parametrize("kind", ["path", "link"])
+def test_an_archive_cannot_write_outside_its_folder(kind, tmp_path):
+    member = tarfile.TarInfo("set/../../../escaped" if kind == "path" else "set/link")
+    if kind == "link":
+        member.type, member.linkname = tarfile.SYMTYPE, str(tmp_path)
+    with tarfile.open("bad.tgz", "w:gz") as tar:
+        tar.addfile(member, io.BytesIO())
+        tar.addfile(tarfile.TarInfo("set/link/escaped"), io.BytesIO())
+    with pytest.raises(UserError, match="Cannot unpack"):
+        download.unpack(Path("bad.tgz"), tmp_path / "data/set")
+    assert not list(tmp_path.rglob("escaped"))
+
+
+def write_cub():
+    """200 classes of five training images and one test image, and their standard lists."""
+    root, lists = Path("CUB_200_2011"), Path("server/index_list/cub200")
+    names = [f"{c:03}.Bird" for c in range(1, 201)]
+    rows = [
+        (f"{name}/{name}_{i}.jpg", c, int(i < 5))
+        for c, name in enumerate(names, 1)
+        for i in range(6)
+    ]
+    for path, *_ in rows:
+        write_photo(root / "images" / path, COLOURS["grey"], size=(8, 8))
+    tables = ("images", "image_class_labels", "train_test_split", "classes")
+    for table, values in zip(tables, [*zip(*rows, strict=True), names], strict=True):
+        (root / f"{table}.txt").write_text("".join(f"{i} {x}\n" for i, x in enumerate(values, 1)))
+    lists.mkdir(parents=True)
+    for number, (first, last) in enumerate(
+        [(0, 100), *((c, c + 10) for c in range(100, 200, 10))], 1
+    ):
+        paths = [
+            f"{root}/images/{path}\n" for path, c, train in rows if train and first < c <= last
+        ]
+        (lists / f"session_{number}.txt").write_text("".join(paths))
+    pack(root, "server/CUB_200_2011.tgz")
+
+
+def test_cub200_with_no_other_flag_fetches_forecasts_and_starts(publish, monkeypatch, capsys):
+    from erdfr_jax import starting
+    from erdfr_jax.running import forecast, supervisor
+    from erdfr_jax.training import inference
+
+    write_cub()
+    publish()
+    # Full-size steps take minutes on a CPU, so they are planned here but not executed.
+    weights = to_torch(random_variables(variable_shapes("resnet18"), np.random.default_rng(0)))
+    monkeypatch.setattr(starting, "read_weights", lambda _: weights)
+    monkeypatch.setattr(forecast, "compile_ahead", lambda *_: [])
+    monkeypatch.setattr(forecast, "seconds_for", lambda _: 1.0)
+    monkeypatch.setattr(
+        inference, "pmapped", lambda *_, size, **__: lambda *_: np.ones((size, 512))
+    )
+
+    def stop(_, stage):
+        raise UserError(f"reached {stage.name} on {len(stage.constants.images)} images")
+
+    monkeypatch.setattr(supervisor.Supervisor, "run_stage", stop)
+    main(["run", "--flagfile=cub200.flags"])
+    said = capsys.readouterr().err
+    assert "100 base classes, then 10 sessions of 10-way 5-shot (standard lists)" in said
+    assert "Expected time on 1 x cpu: about" in said
+    assert "reached base on 500 images" in said

@@ -1,0 +1,115 @@
+"""Each fast form against the plain one, and pretrained weights against PyTorch's outputs."""
+
+import json
+import typing
+
+import flax.linen as nn
+import jax
+import numpy as np
+import pytest
+from helpers import FIXTURES, from_hub
+
+import erdfr_jax
+from erdfr_jax.config import BackboneName
+from erdfr_jax.errors import UserError
+from erdfr_jax.models.backbones import BACKBONES, variable_shapes
+from erdfr_jax.models.convolution import convolve, upsample_convolve
+from erdfr_jax.models.generator import Generator
+from erdfr_jax.models.head import head_of
+from erdfr_jax.models.layers import INFERENCE, BatchNorm, Mode, random_variables
+from erdfr_jax.models.moments import rectified
+from erdfr_jax.models.torch_names import from_torch, to_torch
+from erdfr_jax.shard import Shard
+from erdfr_jax.storage.weights import read_weights
+
+# Every 50th logit by timm, and every 20th feature by transformers, of this input.
+REFERENCE = json.loads((FIXTURES / "reference_outputs.json").read_text())
+WAVES = np.sin(np.arange(224 * 224 * 3) * 0.01).reshape(1, 224, 224, 3).astype(np.float32)
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).normal(size=shape).astype(np.float32)
+
+
+@pytest.mark.parametrize("name", ["timm/resnet18.tv_in1k", "timm/resnet50.a1_in1k"])
+def test_imported_resnet_gives_reference_logits(name):
+    model = from_hub(lambda: erdfr_jax.import_classifier(name))
+    logits = jax.jit(lambda c: c.head.logits(c.embed(WAVES)))(model.state.classifier)
+    np.testing.assert_allclose(logits[0, ::50], REFERENCE[name], atol=1e-3)
+    assert model.class_names[985] == "daisy"
+    assert len(set(model.class_names)) == 1000
+
+
+def test_dinov2_gives_reference_features():
+    name = "facebook/dinov2-small"
+    variables = from_torch(
+        from_hub(lambda: read_weights(name)), variable_shapes("dinov2_small"), name
+    )
+    features = jax.jit(lambda v: BACKBONES["dinov2_small"].module.apply(v, WAVES, INFERENCE))(
+        variables
+    )
+    np.testing.assert_allclose(features[0, ::20], REFERENCE[name], atol=2e-3)
+
+
+def test_every_backbone_name_has_a_backbone():
+    assert set(typing.get_args(BackboneName)) == set(BACKBONES)
+
+
+@pytest.mark.parametrize(
+    ("name", "count"), [("resnet20", 271_824), ("resnet12", 12_424_320), ("resnet34", 21_284_672)]
+)
+def test_parameter_counts(name, count):
+    assert sum(leaf.size for leaf in jax.tree.leaves(variable_shapes(name)["params"])) == count
+
+
+def test_sub_pixel_convolution_is_upsampling_then_convolution():
+    x, kernel = normal(2, 5, 4, 3), normal(3, 3, 3, 6)
+    plain = convolve(x.repeat(2, 1).repeat(2, 2), kernel, 1, 1)
+    np.testing.assert_allclose(upsample_convolve(x, kernel), plain, atol=1e-5)
+
+
+def test_folded_batch_norm_equals_the_separate_one():
+    variables = random_variables(variable_shapes("small"), np.random.default_rng(0))
+    variables = jax.tree.map(lambda x: x + 0.1 * np.abs(normal(*x.shape)), variables)
+    module, x = BACKBONES["small"].module, normal(2, 16, 16, 3)
+    separate, _ = module.apply(variables, x, Mode(Shard(2)), mutable="gaps")
+    np.testing.assert_allclose(module.apply(variables, x, INFERENCE), separate, rtol=1e-4)
+
+
+def test_batch_norm_equals_flax():
+    x, theirs = 3 * normal(6, 4, 4, 5) + 1, nn.BatchNorm(False, momentum=0.9)
+    variables = theirs.init(jax.random.key(0), x)
+    found = BatchNorm(5).apply(variables, x, Mode(Shard(6), train=True), mutable="batch_stats")
+    expected = theirs.apply(variables, x, mutable="batch_stats")
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), found, expected)
+
+
+@pytest.mark.parametrize("size", [8, 32, 50, 84, 224])
+def test_generator_draws_at_every_size(size):
+    inputs = normal(2, 16), np.zeros(2, int), INFERENCE
+    generator = Generator(size, 4, np.float32)
+    images, _ = jax.eval_shape(lambda: generator.init_with_output(jax.random.key(0), *inputs))
+    assert images.shape == (2, size, size, 3)
+
+
+def test_torch_names_round_trip_and_refuse_another_network():
+    variables = random_variables(variable_shapes("resnet20"), np.random.default_rng(0))
+    weights = to_torch(variables)
+    assert weights["layer2.0.downsample.0.weight"].shape == (32, 16, 1, 1)
+    back = from_torch(weights, variable_shapes("resnet20"), "file")
+    jax.tree.map(np.testing.assert_array_equal, back, variables)
+    with pytest.raises(UserError, match="unexpected"):
+        from_torch(weights, variable_shapes("small"), "file")
+
+
+def test_growing_the_head_changes_no_logit():
+    head, embeddings = head_of(normal(3, 8), scale=16), normal(4, 8)
+    grown = head.with_room_for(40)
+    assert len(grown.rows) == 64
+    np.testing.assert_allclose(grown.logits(embeddings)[:, :3], head.logits(embeddings), atol=1e-5)
+    np.testing.assert_array_equal(jax.nn.softmax(grown.logits(embeddings))[:, 3:], 0)
+
+
+def test_rectified_moments_match_sampling():
+    samples = np.maximum(0.5 + 2 * normal(400_000), 0)
+    np.testing.assert_allclose(rectified(0.5, 4.0), (samples.mean(), samples.var()), rtol=0.01)

@@ -1,0 +1,234 @@
+"""Each step changes only what it should, at its own rate."""
+
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+from helpers import TINY, config_of
+
+from erdfr_jax import replay, sessions
+from erdfr_jax.config import AugmentConfig
+from erdfr_jax.data.images import LabelledImages
+from erdfr_jax.models.classifier import Classifier
+from erdfr_jax.models.head import head_of, random_rows
+from erdfr_jax.starting import untrained_start
+from erdfr_jax.storage.arrays import to_arrays
+from erdfr_jax.training import augment, generator, incremental, inference, teaching
+from erdfr_jax.training.parallel import pmapped
+from erdfr_jax.training.state import Pool, SessionState
+
+PAPER = (
+    "--incremental.rows=random",
+    "--incremental.new_rate=0.1",
+    "--incremental.old_rate=0.1",
+    "--incremental.backbone_rate=0.1",
+    "--incremental.weight_decay=0.01",
+)
+
+
+def rng():
+    return np.random.default_rng(0)
+
+
+def images_of(labels):
+    return LabelledImages(
+        rng().integers(0, 256, (len(labels), 8, 8, 3), np.uint8), np.array(labels)
+    )
+
+
+def old_state(config):
+    start = untrained_start(config)
+    # The rows past the six live ones are not zero, so that a leak into them would show.
+    head = head_of(random_rows(32, 32, rng()), 16).replace(classes=np.int32(6))
+    return SessionState(Classifier(start.variables, head, start.network), None)
+
+
+def base_stage(*flags):
+    config = config_of(*TINY, *flags)
+    return sessions.plan_base(untrained_start(config), images_of([0, 1, 2] * 9), config, rng())
+
+
+def generator_stage(*flags, first=True):
+    config = config_of(*TINY, *flags)
+    return replay.plan_generator(old_state(config), config, first, rng())
+
+
+def incremental_stage(*flags):
+    config = config_of(*TINY, *PAPER, *flags)
+    state, shots = old_state(config), images_of([6, 6, 7, 7])
+    embeddings = inference.embeddings_of(state.classifier, shots.images)
+    pool = Pool(embeddings, np.arange(4), rng().normal(size=(4, 8, 8, 3)).astype("f"))
+    lesson = teaching.plan_lesson(state, shots, embeddings, pool, config.incremental, "none", rng())
+    return teaching.moving_stage(state, lesson, config, rng())
+
+
+def movement(stage, step=0):
+    """How far one step moves each array of the state, by name, if at all."""
+    after, _ = stage.program[step](stage.state, stage.constants, next(iter(stage.batches(0))))
+    before, after = to_arrays(stage.state), to_arrays(after)
+    return {
+        name: after[name] - before[name] for name in before if (after[name] != before[name]).any()
+    }
+
+
+def owners(moved):
+    return {name.split("/")[0] for name in moved}
+
+
+def test_base_step_moves_all_parameters_in_proportion_to_its_rate():
+    slow, fast = (movement(base_stage(f"--base.rate={rate}")) for rate in (1, 2))
+    for name in to_arrays({"params": base_stage().state.params}):
+        np.testing.assert_allclose(fast[name], 2 * slow[name], atol=1e-6)
+
+
+def test_auxiliary_step_moves_only_the_auxiliary_models_live_rows():
+    moved = movement(generator_stage(), 0)
+    assert owners(moved) == {"auxiliary", "updates"}
+    assert moved["auxiliary/params/rows"].any(1).tolist() == [True] * 6 + [False] * 26
+    assert "auxiliary/params/scale" not in moved
+    slower = movement(generator_stage("--generator.auxiliary_rate=0.05"), 0)
+    name = "auxiliary/params/rows"
+    np.testing.assert_allclose(moved[name], 2 * slower[name], atol=1e-6)
+
+
+def test_auxiliary_scale_is_learned_from_the_incremental_one_after_session_one():
+    stage = generator_stage("--incremental.scale=1", first=False)
+    assert stage.constants.old.head.scale == stage.state.auxiliary.params["scale"] == 1
+    assert "auxiliary/params/scale" in movement(stage, 0)
+    assert generator_stage("--incremental.scale=1").constants.old.head.scale == 16
+
+
+def test_generator_step_moves_only_the_generator_by_adams_rate():
+    moved = movement(generator_stage(), 1)
+    assert owners(moved) == {"generator", "updates"}
+    assert np.abs(moved["generator/params/Dense_0/kernel"]).max() == pytest.approx(4e-3, rel=1e-3)
+    assert not moved["generator/params/Embed_0/embedding"][6:].any()
+
+
+def test_entropy_term_raises_the_old_models_entropy():
+    def last_entropy(weight):
+        flags = (
+            "--nogenerator.conditional",
+            "--generator.statistics_weight=0",
+            "--generator.rounds=30",
+        )
+        stage = generator_stage(*flags, f"--generator.entropy_weight={weight}")
+        return [metrics["entropy"] for _, metrics in stage.iterate(stage.state)][-1]
+
+    assert last_entropy(20) > last_entropy(0) + 0.05
+
+
+@pytest.mark.parametrize(
+    ("order", "draws", "generator_at"), [("authors", 10, 3), ("supplement", 2, 0)]
+)
+def test_update_orders(order, draws, generator_at):
+    flags = f"--generator.order={order}", "--generator.updates=2", "--generator.auxiliary_updates=3"
+    stage, config = generator_stage(*flags), config_of(*TINY, *flags).generator
+    states = [stage.state.replace(updates=np.int32(i)) for i in range(10)]
+    keys = [generator.key_and_rate(state, stage.constants, config)[0] for state in states]
+    assert len(np.unique(keys, axis=0)) == draws
+    names = [step.__name__ for step in stage.program]
+    assert names.count("auxiliary_step") == 3
+    assert names[generator_at : generator_at + 2] == ["generator_step"] * 2
+
+
+def test_generator_rates_drop_after_each_third():
+    stage, config = generator_stage(), config_of("--generator.rate_drop=0.1").generator
+    states = [stage.state.replace(updates=np.int32(2 * i)) for i in range(6)]
+    factors = [generator.key_and_rate(state, stage.constants, config)[1] for state in states]
+    np.testing.assert_allclose(factors, [1, 1, 0.1, 0.1, 0.01, 0.01], rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("stages", "modules"),
+    [("last", {"layer2.0"}), ("all", {"conv1", "bn1", "layer1.0", "layer2.0"})],
+)
+def test_incremental_step_moves_the_chosen_stages_and_live_rows(stages, modules):
+    moved = movement(incremental_stage(f"--incremental.stages={stages}"))
+    assert {name.split("/")[2] for name in moved if name.startswith("params/backbone")} == modules
+    assert moved["params/old_rows"].any(1).tolist() == [True] * 6 + [False] * 26
+    assert moved["params/new_rows"].all()
+
+
+@pytest.mark.parametrize("group", ["new_rows", "old_rows", "backbone"])
+def test_each_incremental_rate_governs_only_its_group(group):
+    stage = incremental_stage("--incremental.stages=last")
+    rates = stage.constants.rates | {group: np.float32(0.2)}
+    doubled = movement(dataclasses.replace(stage, constants=stage.constants.replace(rates=rates)))
+    for name, moved in movement(stage).items():
+        factor = 2 if name.startswith(f"params/{group}") else 1
+        np.testing.assert_allclose(doubled[name], factor * moved, atol=1e-6)
+
+
+def test_cached_embeddings_train_the_head_as_images_do():
+    flags = "--incremental.stages=last", "--incremental.backbone_rate=0", "--augment.shift=0"
+    stage = incremental_stage(*flags)
+    lesson, config = stage.constants, config_of(*TINY, *PAPER).incremental
+    pool = lesson.replay.replace(embeddings=lesson.old.embed(lesson.replay.images))
+    *_, (from_images, _) = stage.iterate(stage.state)
+    params = {name: x[None] for name, x in stage.state.params.items() if name != "backbone"}
+    constants = jax.device_put((lesson.replace(replay=pool), lesson.shots.weights[None]))
+    cached, _ = incremental.frozen_session(
+        teaching.first_state(params), constants, None, axis=None, config=config
+    )
+    np.testing.assert_allclose(cached["new_rows"][0], from_images.params["new_rows"], atol=1e-4)
+
+
+def test_crop_with_a_shift_is_padding_and_cropping():
+    image = rng().integers(1, 256, (8, 8, 3), np.uint8)
+    padded, keys = np.pad(image, [(2, 2), (2, 2), (0, 0)]), jax.random.split(jax.random.key(0), 300)
+    crops = augment.augment(keys, np.stack([image] * 300), 8, AugmentConfig(shift=2, flip=False))
+    expected = {padded[i : i + 8, j : j + 8].tobytes() for i in range(5) for j in range(5)}
+    assert {
+        crop.tobytes() for crop in np.round(255 * np.asarray(crops)).astype(np.uint8)
+    } == expected
+
+
+def test_strong_augmentation_varies_and_stays_in_range():
+    config = AugmentConfig(min_area=0.3, jitter=0.5, cutout=4)
+    images = np.stack([rng().integers(0, 256, (12, 12, 3), np.uint8)] * 20)
+    views = np.asarray(augment.augment(jax.random.split(jax.random.key(0), 20), images, 8, config))
+    assert len(np.unique(views, axis=0)) == 20
+    assert 0 <= views.min() < views.max() <= 1
+
+
+@pytest.mark.parametrize("platform", ["tpu", "cuda"])
+def test_every_step_lowers_for_accelerators_in_bfloat16(platform):
+    flags = (
+        "--precision=bfloat16",
+        "--augment.min_area=0.5",
+        "--augment.jitter=0.4",
+        "--augment.cutout=2",
+    )
+    moving, round_ = incremental_stage(*flags, "--incremental.stages=all"), generator_stage(*flags)
+    calls = [
+        (step, stage.state, stage.constants, next(iter(stage.batches(0))))
+        for stage in (base_stage(*flags), round_, moving)
+        for step in stage.program
+    ]
+    config, lesson, none = config_of(*TINY), moving.constants, calls[-1][3]
+    old, starts = lesson.old, teaching.first_state({"new_rows": np.ones((6, 2, 32), "f")})
+    calls += [
+        (
+            pmapped(generator.sample_step, config=config.generator),
+            round_.state.generator,
+            (old, lesson.key),
+            none,
+        ),
+        (
+            pmapped(inference.features_step, network=old.network, size=4),
+            old.variables,
+            None,
+            lesson.shots.images[None],
+        ),
+    ]
+    for step, *inputs in calls:
+        assert "bf16" in lowered(step, inputs, platform)
+    frozen = pmapped(incremental.frozen_session, config=config.incremental)
+    assert "while" in lowered(frozen, (starts, (lesson, np.ones((6, 4), "f")), none), platform)
+
+
+def lowered(step, inputs, platform):
+    exporter = jax.export.export(jax.jit(step), platforms=[platform])
+    return exporter(*inputs).mlir_module()
