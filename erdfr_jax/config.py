@@ -68,8 +68,6 @@ class BaseConfig:
     spread: float = setting(0.0, "Weight of the mean cosine between classes.", 0, 100)
     rotations: Literal[1, 2, 4] = setting(1, "Turns of an image that train as separate classes.")
     average_rotations: bool = setting(False, "Classify by the mean cosine over those turns.")
-    mixup: float = setting(0.0, "mixup", 0, 10)
-    ema: float = setting(0.0, "ema", 0, 1)
     rows: Literal["prototypes", "trained"] = setting(
         "prototypes", "The base classes' head rows: class means, or those of training."
     )
@@ -125,6 +123,9 @@ class IncrementalConfig:
     even_replay: bool = setting(True, "Draw the replayed samples evenly over their labels.")
     loss: Literal["relabel", "distill"] = setting(
         "relabel", "On replayed samples: cross-entropy to the old model's label, or distillation."
+    )
+    shot_noise: float = setting(
+        1.0, "With a frozen backbone: noise on the shots, against the spread within a class.", 0, 10
     )
     rows: Literal["prototypes", "random"] = setting("prototypes", "How the new rows start.")
     scale: float | None = setting(

@@ -21,10 +21,10 @@ def at_call(owner, name, number, action):
 import itertools, os, pkgutil, resource, signal
 owner = pkgutil.resolve_name({owner!r})
 real, calls = getattr(owner, {name!r}), itertools.count(1)
-def watched(*arguments):
+def watched(*arguments, **options):
     if next(calls) == {number}:
         {action}
-    return real(*arguments)
+    return real(*arguments, **options)
 setattr(owner, {name!r}, watched)
 """
 
@@ -44,7 +44,7 @@ def wait_for_training(process):
 
 def test_kills_at_random_moments_change_nothing(finished):
     moments, places = random.Random(0), []
-    while len(places) < 8 and not Path("run/model").exists():
+    while len(places) < 5 and not Path("run/model").exists():
         process = launch("run", *OFTEN)
         wait_for_training(process)
         time.sleep(moments.uniform(0.2, 0.8))

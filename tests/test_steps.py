@@ -186,7 +186,7 @@ def test_crop_with_a_shift_is_padding_and_cropping():
 
 
 def test_strong_augmentation_varies_and_stays_in_range():
-    config = AugmentConfig(min_area=0.3, jitter=0.5, cutout=4)
+    config = AugmentConfig(min_area=0.3, jitter=0.5, cutout=4, policy=True)
     images = np.stack([rng().integers(0, 256, (12, 12, 3), np.uint8)] * 20)
     views = np.asarray(augment.augment(jax.random.split(jax.random.key(0), 20), images, 8, config))
     assert len(np.unique(views, axis=0)) == 20
@@ -200,6 +200,7 @@ def test_every_step_lowers_for_accelerators_in_bfloat16(platform):
         "--augment.min_area=0.5",
         "--augment.jitter=0.4",
         "--augment.cutout=2",
+        "--augment.policy",
     )
     moving, round_ = incremental_stage(*flags, "--incremental.stages=all"), generator_stage(*flags)
     calls = [

@@ -18,6 +18,8 @@ log = logging.getLogger(__name__)
 
 
 def checkpointer() -> ocp.Checkpointer:
+    # Orbax logs a traceback for a failure that it then raises, and that we report in one line.
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
     # Every host holds the whole state, so each acts alone and none waits for another.
     me = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})

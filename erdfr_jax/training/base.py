@@ -27,11 +27,10 @@ class BaseState(struct.PyTreeNode):
     params: dict[str, Any]  # "backbone", and "rows" [rotations * classes, width]
     batch_stats: Variables
     momentum: Any
-    average: Any = None
 
     @property
     def variables(self) -> Variables:
-        return self.average or {"params": self.params["backbone"], "batch_stats": self.batch_stats}
+        return {"params": self.params["backbone"], "batch_stats": self.batch_stats}
 
 
 class BaseConstants(struct.PyTreeNode):
@@ -67,20 +66,12 @@ def base_step(
     turns = shard.take(jax.random.randint(turn_key, (shard.size,), 0, config.rotations))
     inputs = turned(network.normalise(pixels), turns.repeat(views), config.rotations)
     labels += turns * (len(state.params["rows"]) // config.rotations)
-    lam = 1.0
-    if config.mixup:
-        lam = jax.random.beta(turn_key, config.mixup, config.mixup)
-        inputs = lam * inputs + (1 - lam) * jnp.roll(inputs, views, 0)
 
     def loss_of(params: dict[str, Any]) -> tuple[Array, tuple[Variables, Array]]:
         variables = {"params": params["backbone"], "batch_stats": state.batch_stats}
         features, recorded = network.apply(variables, inputs, Mode(shard, train=True))
         logits = config.scale * losses.unit(features) @ losses.unit(params["rows"]).T
         each = losses.cross_entropy(logits, labels.repeat(views), jnp.array(True))
-        if config.mixup:
-            each = lam * each + (1 - lam) * losses.cross_entropy(
-                logits, jnp.roll(labels, 1).repeat(views), jnp.array(True)
-            )
         loss = shard.mean(each.reshape(-1, views).mean(1))
         everyone = shard.gather(features.reshape(len(labels), views, -1))
         if config.contrast:
@@ -104,15 +95,8 @@ def base_step(
     else:
         rate = config.rate * optimisers.stepped(progress, (40 / 150, 70 / 150), 0.5)
     params = optimisers.descend(state.params, directions, rate)
-    average = None
-    if config.ema:
-        average = jax.tree.map(
-            lambda a, b: config.ema * a + (1 - config.ema) * b,
-            state.average,
-            {"params": params["backbone"], "batch_stats": batch_stats},
-        )
     metrics = {"loss": loss, "accuracy": accuracy}
-    return BaseState(state.step + 1, params, batch_stats, momentum, average), metrics
+    return BaseState(state.step + 1, params, batch_stats, momentum), metrics
 
 
 def base_stage(
@@ -137,7 +121,6 @@ def base_stage(
         params,
         variables.get("batch_stats", {}),
         momentum,
-        variables if config.base.ema else None,
     )
     length = config.base.steps
     stream = not feed.fits_on_device(data.images) if config.stream is None else config.stream

@@ -7,9 +7,9 @@ from erdfr_jax.config import Favour
 
 # What moving the offset by one deviation of the margins must gain, times the root of the number
 # of shots: a few noisy shots then leave it near the place where training put it.
-CAUTION = 0.15
-# Real old images stray into new classes about twice as often as samples of them do.
-PESSIMISM = 2
+CAUTION = 0.3
+# Real old images stray into new classes about this many times as often as samples do.
+PESSIMISM = 1.5
 
 
 def likeliest_scale(cosines: np.ndarray, labels: np.ndarray) -> float:

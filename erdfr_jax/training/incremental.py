@@ -29,6 +29,7 @@ class Samples(struct.PyTreeNode):
     labels: Any
     weights: Any  # Each sample's weight in the loss.
     order: Any  # [steps, batch]
+    noise: Any = None  # Vectors added to the embeddings in turn: augmentation without images.
 
 
 class Lesson(struct.PyTreeNode):
@@ -96,6 +97,9 @@ def incremental_step(
         shard = Shard(samples.order.shape[1], axis)
         rows = shard.take(samples.order[state.step])
         embeddings = samples.embeddings[rows]
+        if samples.noise is not None:
+            turn = (state.step * shard.size + shard.places) % len(samples.noise)
+            embeddings = old.head.normalise(embeddings + samples.noise[turn])
         if "backbone" in params:
             inputs = samples.images[rows]
             if samples is lesson.shots:

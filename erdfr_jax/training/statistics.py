@@ -96,6 +96,13 @@ def statistics_from_rows(head: Head, radius: float = 1.0) -> Statistics:
     )
 
 
+def deviations(statistics: Statistics, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Gaussian vectors, as long on average as an unseen image is far from its class."""
+    noise = rng.standard_normal((count, len(statistics.noise)), np.float32) @ statistics.noise
+    length = statistics.radius * np.sqrt(1 - np.square(statistics.cosines).mean())
+    return noise * length / np.linalg.norm(statistics.noise)
+
+
 def sample(
     statistics: Statistics, classes: int, count: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:

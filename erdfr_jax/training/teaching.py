@@ -14,11 +14,12 @@ from erdfr_jax.training.inference import logits_of
 from erdfr_jax.training.parallel import new_key, no_batch, pmapped, replicate
 from erdfr_jax.training.stage import Loop, Stage
 from erdfr_jax.training.state import Pool, SessionState
-from erdfr_jax.training.statistics import Statistics, class_sums, sample, unit
+from erdfr_jax.training.statistics import Statistics, class_sums, deviations, sample, unit
 
 FOLDS = 5
 MAX_SHOT_BATCH = 256
 CALIBRATION_SAMPLES = 4096
+NOISE_VECTORS = 1021  # A prime, so that a shot meets different ones at any batch size.
 # The new rows' rate, in units where the loss's curvature is the same at any scale.
 RELATIVE_RATE = 0.1
 
@@ -119,11 +120,16 @@ def plan_lesson(
     rates = {"new_rows": new_rate, "old_rows": config.old_rate, "backbone": config.backbone_rate}
     weights = np.float32(shot_share) * shot_weights(state, shots.labels, np.ones(count))
     order = np.resize(rng.permutation(count), (config.steps, batch))
+    noise = None
+    if frozen and config.shot_noise and state.statistics:
+        noise = config.shot_noise * deviations(state.statistics, NOISE_VECTORS, rng)
     return Lesson(
         old=old,
         classes=classes,
         total_classes=np.int32(total),
-        shots=Samples(embeddings, None if frozen else shots.images, shots.labels, weights, order),
+        shots=Samples(
+            embeddings, None if frozen else shots.images, shots.labels, weights, order, noise
+        ),
         replay=replay,
         rates={group: np.float32(rate) for group, rate in rates.items()},
         key=new_key(rng),

@@ -1,0 +1,115 @@
+#!/usr/bin/env bash
+# The runs behind docs/results.md. From the repository root:
+#   bash experiments/measure.sh TABLE...
+# DATA is the data folder, and AUTHORS the authors' base model. Runs go to $RUNS/TABLE, and their
+# results.json files to experiments/results/TABLE.
+set -euo pipefail
+DATA=${DATA:-data}
+AUTHORS=${AUTHORS:-model_base_60.pth}
+RUNS=${RUNS:-runs}
+RESULTS=${RESULTS:-experiments/results}
+
+run() {
+  local name=$1
+  shift
+  python -m erdfr_jax run --data_dir="$DATA" --workdir="$RUNS/$table/$name" "$@"
+}
+
+authors() {
+  local flags=(--flagfile=cifar100_authors.flags --base_weights="$AUTHORS" --generator.space=features)
+  run 1-features "${flags[@]}" --seeds=0,1,2
+  flags+=(--base_weights="$RUNS/authors/1-features/erdfr-seed0")
+  run 2-prototypes "${flags[@]}" --method=prototypes
+  run 3-balance "${flags[@]}" --seeds=0,1,2 --favour=balance
+  run 4-draws "${flags[@]}" --methods=erdfr,prototypes --draws=10,11,12,13,14
+  run 5-real "${flags[@]}" --method=real_replay
+  run 6-pixels "${flags[@]}" --generator.space=pixels --generator.batch_size=32 \
+    --generator.rounds=150 --generator.warm_rounds=10 --generator.pool_size=1024
+}
+
+validation() {
+  run draws --flagfile=cifar100_authors.flags --base_weights="$AUTHORS" --protocol.validation \
+    --generator.space=features --methods=erdfr,prototypes --draws=0,1,2
+}
+
+digits() {
+  for seed in 0 1 2; do
+    run "seed$seed" --seed=$seed --methods=erdfr,prototypes,finetune,real_replay
+  done
+}
+
+# The published method with each of its parts taken away in turn.
+ablate() {
+  run 1-paper "$@"
+  set -- "$@" --base_weights="$(dirname "$(find "$RUNS/$table/1-paper" -name base | sort | head -1)")"
+  run 2-no-entropy "$@" --generator.entropy_weight=0
+  run 3-distill "$@" --incremental.loss=distill
+  run 4-no-replay "$@" --incremental.replay_size=0
+  run 5-real "$@" --method=real_replay
+  run 6-prototypes "$@" --method=prototypes
+}
+
+ablation_cifar() {
+  ablate --flagfile=cifar100_paper.flags --base_weights="$AUTHORS" --generator.carry_over \
+    --generator.batch_size=32 --generator.rounds=100 --generator.warm_rounds=3 \
+    --generator.rate_drop=1 --generator.pool_size=1280
+}
+
+ablation_digits() {
+  local flags=(--flagfile=cifar100_paper.flags --flagfile=digits.flags --base.rotations=1
+    --generator.rounds=150 --incremental.replay_size=10 --seeds=0,1,2,3,4)
+  ablate "${flags[@]}"
+  for size in 2 50; do
+    run "7-replay$size" "${flags[@]}" --incremental.replay_size=$size \
+      --base_weights="$RUNS/$table/1-paper/erdfr-seed0"
+  done
+}
+
+# Every preset on real images, at budgets that two CPU cores can afford.
+cub50() {
+  local flags=(--flagfile=cub200.flags --protocol.base_classes=25 --protocol.ways=5
+    --protocol.sessions=5 --protocol.draw_seed=0 --base.steps=80 --base.batch_size=24
+    --generator.batch_size=12 --generator.rounds=40 --generator.warm_rounds=4
+    --generator.pool_size=240)
+  run 1-cub200 "${flags[@]}" --methods=erdfr,prototypes
+  flags+=(--base_weights="$RUNS/$table/1-cub200/erdfr-seed0-draw0")
+  run 2-features "${flags[@]}" --generator.space=features --generator.pool_size=5120
+  run 3-plain "${flags[@]}" --method=prototypes --nobase.whiten
+}
+
+small_budgets() {
+  local both=(--methods=erdfr,prototypes --generator.warm_rounds=2 --base.rate=0.05)
+  run 1-cifar100 --flagfile=cifar100.flags "${both[@]}" --base.steps=200 --base.batch_size=48 \
+    --generator.batch_size=32 --generator.rounds=40 --generator.pool_size=512
+  run 2-mini --flagfile=mini_imagenet.flags "${both[@]}" --base.steps=100 --base.batch_size=32 \
+    --nobase.average_rotations --generator.batch_size=16 --generator.rounds=20 \
+    --generator.pool_size=256
+}
+
+# The remaining presets for a few steps on a few classes, to show that they run.
+smoke() {
+  for preset in cifar100_resnet12 mini_imagenet_resnet12 mini_imagenet_paper cub200_paper; do
+    run "$preset" --flagfile=$preset.flags --protocol.base_classes=2 --protocol.ways=1 \
+      --protocol.sessions=1 --base.steps=4 --base.batch_size=4 --nobase.average_rotations \
+      --generator.rounds=1 --generator.batch_size=4 --generator.pool_size=8 \
+      --incremental.steps=2 --incremental.replay_size=4
+  done
+}
+
+# The presets as they stand. These need an accelerator.
+full() {
+  local both=--methods=erdfr,prototypes
+  run cifar100_authors --flagfile=cifar100_authors.flags --base_weights="$AUTHORS" $both
+  run cifar100_paper --flagfile=cifar100_paper.flags --base_weights="$AUTHORS" --generator.rounds=600
+  for preset in cifar100_resnet12 cub200 cifar100 mini_imagenet; do
+    run $preset --flagfile=$preset.flags $both
+  done
+}
+
+for table in "$@"; do
+  "$table"
+  (cd "$RUNS" && find "$table" -name results.json) | while read -r file; do
+    mkdir -p "$RESULTS/$(dirname "$file")"
+    cp "$RUNS/$file" "$RESULTS/$file"
+  done
+done
