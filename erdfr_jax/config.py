@@ -68,6 +68,7 @@ class BaseConfig:
     spread: float = setting(0.0, "Weight of the mean cosine between classes.", 0, 100)
     rotations: Literal[1, 2, 4] = setting(1, "Turns of an image that train as separate classes.")
     average_rotations: bool = setting(False, "Classify by the mean cosine over those turns.")
+    average_weights: bool = setting(False, "End on a moving average of the backbone's weights.")
     rows: Literal["prototypes", "trained"] = setting(
         "prototypes", "The base classes' head rows: class means, or those of training."
     )

@@ -38,6 +38,39 @@ digits() {
   done
 }
 
+# Base training in small, on training images alone: CIFAR-100's first 20 classes at 16 px, with 150
+# images a class to train on and the other 350 to score on.
+base_recipe() {
+  python - "$DATA" "$RUNS/proxy" <<'EOF'
+import sys
+from pathlib import Path
+from PIL import Image
+from erdfr_jax.data.cifar import read_cifar100
+
+train = read_cifar100(Path(sys.argv[1]), None).train
+for label in range(20):
+    for i, image in enumerate(train.load((train.labels == label).nonzero()[0])):
+        folder = Path(sys.argv[2], "train" if i < 150 else "test", str(label))
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(folder / f"{i}.png")
+EOF
+  local flags=(--flagfile=cifar100.flags --dataset=folder --data_dir="$RUNS/proxy" --image_size=16
+    --augment.shift=2 --noaugment.policy --nobase.average_weights
+    --protocol.base_classes=10 --protocol.sessions=2
+    --method=prototypes --draws=0,1,2,3,4 --base.steps=1200 --base.batch_size=64 --base.rate=0.1)
+  local turned=--base_weights="$RUNS/$table/rot/prototypes-seed0-draw0"
+  run rot "${flags[@]}"
+  run rot_noavg "${flags[@]}" "$turned" --nobase.average_rotations
+  run rot_nowhite "${flags[@]}" "$turned" --nobase.whiten
+  flags+=(--base.rotations=1 --nobase.average_rotations)
+  run spread "${flags[@]}"
+  run policy "${flags[@]}" --augment.policy
+  run ema "${flags[@]}" --base.average_weights
+  run views3 "${flags[@]}" --base.views=3 --base.batch_size=43
+  run plain "${flags[@]}" --base.views=1 --base.contrast=0 --base.spread=0 --base.batch_size=128 \
+    --base.scale=16
+}
+
 # The published method with each of its parts taken away in turn.
 ablate() {
   run 1-paper "$@"
@@ -79,9 +112,9 @@ cub50() {
 
 small_budgets() {
   local both=(--methods=erdfr,prototypes --generator.warm_rounds=2 --base.rate=0.05)
-  run 1-cifar100 --flagfile=cifar100.flags "${both[@]}" --base.steps=200 --base.batch_size=48 \
+  run 1-cifar100 --flagfile=cifar100.flags "${both[@]}" --base.steps=150 --base.batch_size=48 \
     --generator.batch_size=32 --generator.rounds=40 --generator.pool_size=512
-  run 2-mini --flagfile=mini_imagenet.flags "${both[@]}" --base.steps=100 --base.batch_size=32 \
+  run 2-mini --flagfile=mini_imagenet.flags "${both[@]}" --base.steps=60 --base.batch_size=32 \
     --nobase.average_rotations --generator.batch_size=16 --generator.rounds=20 \
     --generator.pool_size=256
 }

@@ -82,6 +82,12 @@ def test_base_step_moves_all_parameters_in_proportion_to_its_rate():
         np.testing.assert_allclose(fast[name], 2 * slow[name], atol=1e-6)
 
 
+def test_weight_average_follows_the_weights_at_its_pace():
+    moved = movement(base_stage("--base.average_weights", "--base.rate=1", "--base.steps=48"))
+    average, weights = moved["average/params/conv1/kernel"], moved["params/backbone/conv1/kernel"]
+    np.testing.assert_allclose(average, weights / 4, atol=1e-6)
+
+
 def test_auxiliary_step_moves_only_the_auxiliary_models_live_rows():
     moved = movement(generator_stage(), 0)
     assert owners(moved) == {"auxiliary", "updates"}

@@ -68,6 +68,15 @@ def from_workdir(root: Path, config: Config) -> BaseSource:
     return BaseSource(start, settings, state if settings == theirs else None, earlier["images"])
 
 
+def check_base_weights(config: Config) -> None:
+    """A wrong path should not have to wait for a dataset's download."""
+    if config.base_weights and not Path(config.base_weights).exists():
+        raise UserError(
+            f"There is no {config.base_weights}. Set --base_weights to a .safetensors or .pth "
+            "file, or to an earlier run's workdir."
+        )
+
+
 def find_base(config: Config, base_classes: int) -> BaseSource:
     source = config.base_weights
     if source and Path(source).is_dir():

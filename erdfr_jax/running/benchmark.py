@@ -20,7 +20,7 @@ from erdfr_jax.errors import UserError
 from erdfr_jax.reporting.progress import counting
 from erdfr_jax.reporting.session_table import session_line
 from erdfr_jax.running import cluster, forecast, scoring
-from erdfr_jax.running.base_model import BaseSource, find_base
+from erdfr_jax.running.base_model import BaseSource, check_base_weights, find_base
 from erdfr_jax.running.results import device_summary, results_of
 from erdfr_jax.running.supervisor import Supervisor
 from erdfr_jax.starting import network_for
@@ -96,7 +96,10 @@ def run_sessions(run: Run, base_stage: Stage | None) -> None:
         )
         finish_session(run, old, state, pool)
     if cluster.is_writer():
+        # A finished run gives back whichever of these has been deleted.
         write_json(run.root / "results.json", run.results())
+        if not (run.root / "model").exists():
+            save_model(run, state, "model")
 
 
 def base_session(run: Run, stage: Stage | None) -> SessionState:
@@ -167,6 +170,7 @@ def checksum_of(parts: list[LabelledImages]) -> int:
 
 def prepare(config: Config, preset: str, workdir: Workdir) -> tuple[Run, Stage | None]:
     """Does all that can fail on bad input, before any training."""
+    check_base_weights(config)
     plan = cut(read_dataset(config, network_for(config).preprocessing), config)
     source = find_base(config, len(plan.classes[0]))
     supervisor = Supervisor(workdir, config.checkpoint_seconds)

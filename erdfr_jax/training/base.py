@@ -21,16 +21,20 @@ from erdfr_jax.training.augment import augment
 from erdfr_jax.training.parallel import new_key, pmapped
 from erdfr_jax.training.stage import Metrics, Stage
 
+# The time constant of weight averaging, as a share of the run.
+AVERAGED_SHARE = 1 / 12
+
 
 class BaseState(struct.PyTreeNode):
     step: Any
     params: dict[str, Any]  # "backbone", and "rows" [rotations * classes, width]
     batch_stats: Variables
     momentum: Any
+    average: Variables | None  # A moving average of the backbone's variables.
 
     @property
     def variables(self) -> Variables:
-        return {"params": self.params["backbone"], "batch_stats": self.batch_stats}
+        return self.average or {"params": self.params["backbone"], "batch_stats": self.batch_stats}
 
 
 class BaseConstants(struct.PyTreeNode):
@@ -95,8 +99,13 @@ def base_step(
     else:
         rate = config.rate * optimisers.stepped(progress, (40 / 150, 70 / 150), 0.5)
     params = optimisers.descend(state.params, directions, rate)
+    average = None
+    if state.average:
+        latest = {"params": params["backbone"], "batch_stats": batch_stats}
+        pace = jnp.minimum(1 / (AVERAGED_SHARE * constants.length), 1)
+        average = jax.tree.map(lambda old, new: old + pace * (new - old), state.average, latest)
     metrics = {"loss": loss, "accuracy": accuracy}
-    return BaseState(state.step + 1, params, batch_stats, momentum), metrics
+    return BaseState(state.step + 1, params, batch_stats, momentum, average), metrics
 
 
 def base_stage(
@@ -116,12 +125,9 @@ def base_stage(
     )
     params = {"backbone": variables["params"], "rows": head_rows}
     momentum = optimisers.start(optimisers.sgd(), params)
-    state = BaseState(
-        np.int32(0),
-        params,
-        variables.get("batch_stats", {}),
-        momentum,
-    )
+    variables = {"batch_stats": {}} | variables
+    average = variables if config.base.average_weights else None
+    state = BaseState(np.int32(0), params, variables["batch_stats"], momentum, average)
     length = config.base.steps
     stream = not feed.fits_on_device(data.images) if config.stream is None else config.stream
     constants = BaseConstants(new_key(rng), np.int32(length), None if stream else data.images)
