@@ -81,11 +81,12 @@ def named_texts(words: Sequence[str]) -> Iterator[tuple[str, str]]:
 
 
 def read_flags(words: Sequence[str], reading: Sequence[Path] = ()) -> dict[str, Any]:
-    """The values that `words` set. Under "flagfile" is the last flagfile that they name."""
+    """The values that `words` set. Under "preset" is the last flagfile that names a dataset."""
     values: dict[str, Any] = {}
     for name, text in named_texts(words):
         if name == "flagfile":
-            values |= read_flagfile(find_flagfile(text, reading), reading) | {name: text}
+            found = read_flagfile(find_flagfile(text, reading), reading)
+            values |= found | ({"preset": Path(text).stem} if "dataset" in found else {})
         else:
             values[name] = settings.parse(name, FIELDS[name], text)
     return values
@@ -101,18 +102,15 @@ def read_flagfile(path: Path, reading: Sequence[Path] = ()) -> dict[str, Any]:
     return values
 
 
-def config_from(values: dict[str, Any], preset: str | None = None) -> tuple[Config, str]:
-    """The settings and their preset's name. With no flagfile, the dataset's preset applies."""
-    values = dict(values)
-    flagfile = values.pop("flagfile", None)
-    if preset or not flagfile:
+def config_from(values: Mapping[str, Any], preset: str | None = None) -> tuple[Config, str]:
+    """The settings and their preset's name. Where there is none, the dataset's preset applies."""
+    if preset or "preset" not in values:
         dataset = values.get("dataset", "digits")
         preset = preset or (dataset if dataset in preset_names() else "folder")
-        values = read_flagfile(PRESETS / f"{preset}.flags") | values
-        values.pop("flagfile", None)
-    config = settings.updated(Config(), values)
+        values = {**read_flagfile(PRESETS / f"{preset}.flags"), **values, "preset": preset}
+    config = settings.updated(Config(), {k: v for k, v in values.items() if k != "preset"})
     check_combination(config)
-    return config, Path(flagfile or str(preset)).stem
+    return config, values["preset"]
 
 
 def photo_config(values: Mapping[str, Any], flags: tuple[str, ...]) -> Config:
@@ -122,4 +120,4 @@ def photo_config(values: Mapping[str, Any], flags: tuple[str, ...]) -> Config:
             raise UserError(f"--{name} does not apply to this command. See its --help.")
     if values.get("method") == "real_replay":
         raise UserError("--method=real_replay needs the old images, so only `erdfr run` has it.")
-    return config_from(dict(values), "folder")[0]
+    return config_from(values, "folder")[0]

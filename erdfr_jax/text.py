@@ -1,6 +1,7 @@
 """Reads the text files that people edit, whatever the editor did to line ends and marks."""
 
 import csv
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -31,7 +32,9 @@ def numbered_rows(
 ) -> Iterator[tuple[int, list[str]]]:
     """Rows of exactly `columns` cells, without quotes, trailing comments or empty cells."""
     for number, line in numbered_lines(path):
-        bare = line.replace("\t", " ").partition(" #")[0]
+        bare = re.sub(r"\s#.*", "", line)
+        # Spreadsheets separate by semicolons or tabs too, and no value here holds either.
+        bare = re.sub(r"[;\t]", separator, bare)
         row = next(csv.reader([bare], delimiter=separator, skipinitialspace=True))
         cells = [cell.strip().replace("\\", "/") for cell in row if cell.strip()]
         if len(cells) == columns:

@@ -98,7 +98,7 @@ if __name__ == "__main__":
     parser.add_argument("--output", type=Path, required=True)
     output = parser.parse_args().output
     # In a process of its own, which gives the device back before the commands need it.
-    steps = [sys.executable, Path(__file__).with_name("speed_steps.py")]
+    steps = [sys.executable, str(Path(__file__).with_name("speed_steps.py"))]
     found = json.loads(subprocess.run(steps, stdout=subprocess.PIPE, check=True).stdout)
     found["device"]["cores"] = os.cpu_count()
     with tempfile.TemporaryDirectory() as folder:

@@ -115,8 +115,9 @@ def test_mini_imagenet_orders_classes_by_first_appearance():
     Path("data/miniimagenet/images/red0.jpg").unlink()
     with pytest.raises(UserError, match=r"Missing images: .*red0\.jpg"):
         dataset.train.load(np.arange(3))
+    assert write_mini(";", "filename;label").class_names == list(COLOURS)
     with pytest.raises(UserError, match="line 2: expected 2 values"):
-        write_mini(separator=";")
+        write_mini(separator="|")
     with pytest.raises(UserError, match="line 1: expected the header"):
         write_mini(header="label,filename")
 

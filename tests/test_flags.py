@@ -76,6 +76,8 @@ def test_last_value_wins_and_own_file_comes_before_the_preset():
 
 def test_a_dataset_alone_brings_its_preset():
     assert config_of("--dataset=cifar100") == config_of("--flagfile=cifar100.flags")
+    assert from_file("--seed=3") == config_of("--flagfile=digits.flags", "--seed=3")
+    assert from_file("--dataset=cifar100").base.spread == 0
     assert config_of("--dataset=tfds:mnist").generator.space == "features"
 
 

@@ -23,7 +23,7 @@ def test_seeds_are_averaged_and_other_settings_are_not(finished):
     both, alone = csv.DictReader(Path("report/table.csv").read_text().splitlines())
     assert (both["runs"], float(both["last_mean"])) == ("2", 72)
     assert float(both["last_deviation"]) == pytest.approx(8**0.5)
-    assert (alone["run"], alone["last_deviation"]) == ("digits erdfr favour=none", "")
+    assert (alone["run"], alone["last_deviation"]) == ("digits erdfr (pixels) favour=none", "")
     assert "72.00 ± 2.83" in Path("report/table.md").read_text()
     assert r"72.00 $\pm$ 2.83" in Path("report/table.tex").read_text()
     page = Path("report/report.html").read_text()

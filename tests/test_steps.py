@@ -239,3 +239,11 @@ def test_every_step_lowers_for_accelerators_in_bfloat16(platform):
 def lowered(step, inputs, platform):
     exporter = jax.export.export(jax.jit(step), platforms=[platform])
     return exporter(*inputs).mlir_module()
+
+
+@pytest.mark.parametrize("backbone", ["resnet12", "resnet18", "dinov2_small"])
+def test_larger_backbones_lower_for_the_tpu(backbone):
+    flags = "--dataset=folder", "--image_size=28", "--pretrained=none", "--precision=bfloat16"
+    stage = base_stage(f"--backbone={backbone}", *flags)
+    inputs = stage.state, stage.constants, next(iter(stage.batches(0)))
+    assert "bf16" in lowered(stage.program[0], inputs, "tpu")

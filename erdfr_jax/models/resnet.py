@@ -2,15 +2,16 @@
 
 import flax.linen as nn
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from erdfr_jax.models.layers import Conv, Mode, conv_norm
 
 
 def max_pool(x: Array, size: int, padding: int) -> Array:
-    """At stride 2. Not `nn.max_pool`, whose explicit padding the ONNX converter drops."""
+    """At stride 2. Padded apart, because the ONNX converter drops a pool's own padding."""
     paddings = ((0, 0), (padding, padding), (padding, padding), (0, 0))
-    return lax.reduce_window(x, -jnp.inf, lax.max, (1, size, size, 1), (1, 2, 2, 1), paddings)
+    padded = jnp.pad(x, paddings, constant_values=-jnp.inf) if padding else x
+    return nn.max_pool(padded, window_shape=(size, size), strides=(2, 2))
 
 
 class Block(nn.Module):

@@ -1,5 +1,6 @@
 """The report's figures."""
 
+import textwrap
 from collections.abc import Sequence
 
 import matplotlib
@@ -24,8 +25,8 @@ def draw_curves(axes: Axes, groups: Sequence[Group], key: str) -> None:
         values = np.array([[s[key] for s in run.results["sessions"]] for run in group.runs], float)
         sessions, mean = np.arange(values.shape[1]), values.mean(0)
         colour = matplotlib.colormaps["tab10"](index % 10)
-        # Unescaped, a dollar sign would start mathematics.
-        label = " " + group.label.replace("$", r"\$")
+        # Matplotlib hides a label that starts with _, and reads $ as mathematics.
+        label = " " + textwrap.fill(group.label, 90).replace("$", r"\$")
         axes.plot(sessions, mean, marker="os^"[index // 10 % 3], ms=4, color=colour, label=label)
         if len(values) > 1:
             deviation = values.std(0, ddof=1)

@@ -13,6 +13,7 @@ from erdfr_jax.settings import as_text
 
 MEASURES = ("first", "last", "average", "base", "novel", "harmonic")
 REPEATS = ("seed", "protocol.draw_seed")
+ALWAYS_NAMED = ("method", "generator.space", "protocol.validation")
 
 
 @dataclass(frozen=True)
@@ -77,15 +78,15 @@ def grouped(runs: Sequence[Run]) -> list[Group]:
     for members in by_recipe.values():
         recipe = members[0].recipe
         first = firsts.setdefault(recipe["preset"], recipe)
-        own = [
-            k
-            for k in recipe
-            if k not in ("method", "protocol.validation") and recipe[k] != first.get(k)
-        ]
-        words = [recipe["preset"], recipe["method"], *(f"{k}={as_text(recipe[k])}" for k in own)]
-        groups.append(
-            Group(" ".join(words + ["(validation)"] * recipe["protocol.validation"]), members)
-        )
+        words = [recipe["preset"], recipe["method"]]
+        if recipe["method"] == "erdfr":
+            words.append(f"({recipe['generator.space']})")
+        for name, value in recipe.items():
+            if name not in ALWAYS_NAMED and value != first.get(name):
+                words.append(f"{name}={as_text(value)}")
+        if recipe["protocol.validation"]:
+            words.append("on validation")
+        groups.append(Group(" ".join(words), members))
     return groups
 
 

@@ -4,7 +4,6 @@ import dataclasses
 import platform
 import statistics
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -36,7 +35,7 @@ def results_of(
     settings |= source.settings | {"precision": np.dtype(source.start.network.dtype).name}
     return {
         "format": FORMAT,
-        "preset": Path(preset).stem,
+        "preset": preset,
         "complete": len(sessions) == len(cut.classes),
         "scored_on": "validation" if cut.protocol.validation else "test",
         "standard_protocol": cut.standard,
