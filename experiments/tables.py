@@ -113,7 +113,7 @@ def import_table() -> Table:
             new, old, estimate = (found[method][key] for key in ("new", "old", "estimated_loss"))
             rows.append([path.stem, method, new, found["old_before"], old, estimate])
     return [
-        "classifier, new classes",
+        "classifier",
         "method",
         "new",
         "old before",
