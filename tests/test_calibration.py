@@ -6,10 +6,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from erdfr_jax.config import BaseConfig
+from erdfr_jax.models.classifier import Classifier
+from erdfr_jax.models.head import head_of
 from erdfr_jax.training import calibration, statistics
 from erdfr_jax.training.base_head import fit_base_head, held_out_of_training
 from erdfr_jax.training.inference import embed_features, labels_of
+from erdfr_jax.training.state import SessionState
 from erdfr_jax.training.statistics import unit
+from erdfr_jax.training.teaching import prototype_rows
 
 
 def normal(*shape, seed=0):
@@ -78,3 +82,17 @@ def test_whitening_discounts_a_noisy_direction():
 def test_a_tenth_of_a_class_at_most_is_held_out():
     labels = np.repeat([0, 1, 2], [5, 25, 100])
     assert np.bincount(labels, held_out_of_training(labels, 4)).tolist() == [0, 2, 4]
+
+
+@pytest.mark.parametrize("length", [0.2, 2])
+def test_imported_rows_of_any_length_give_logits_of_the_usual_size(length):
+    rows, embeddings = length * (normal(50, 64) + 1), 3 * normal(5, 64, seed=1)
+    head = head_of(rows).replace(cosine=False).with_room_for(51)
+    known = statistics.statistics_from_rows(head, radius=20)
+    samples, labels = statistics.sample(known, 50, 2000, np.random.default_rng(0))
+    logits = samples @ rows.T
+    lead = np.mean(logits[np.arange(2000), labels] - logits.mean(1))
+    assert lead == pytest.approx(np.log(50) + 6, rel=0.05)
+    state = SessionState(Classifier({}, head, None), known)
+    (row,) = prototype_rows(state, np.array([50]), embeddings, np.full(5, 50))
+    assert np.mean(embeddings @ row) == pytest.approx(1.5 * lead, rel=0.05)

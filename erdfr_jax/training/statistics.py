@@ -78,18 +78,31 @@ def measured_statistics(
     )
 
 
+def usual_lead(classes: int) -> float:
+    """How far a trained linear classifier's top logit stands above its mean one.
+
+    It is near 13 for ImageNet models whose rows differ sevenfold in length.
+    """
+    return float(np.log(classes)) + 6
+
+
 def statistics_from_rows(head: Head, radius: float = 1.0) -> Statistics:
     """For a classifier whose images are gone.
 
     A class lies along its row, and images vary most in the directions that the rows span most.
     """
     classes = int(head.classes)
-    directions = unit(np.asarray(head.rows)[:classes])
+    rows, cosines = np.asarray(head.rows)[:classes], ASSUMED_COSINES
+    if not head.cosine:
+        rows = rows - rows.mean(0)
+        lead = radius * cosines.mean() * np.linalg.norm(rows, axis=1).mean()
+        cosines = np.minimum(cosines * usual_lead(classes) / lead, 0.95).astype(np.float32)
+    directions = unit(rows)
     return Statistics(
-        means=directions * np.float32(radius) * ASSUMED_COSINES.mean(),
+        means=directions * np.float32(radius) * cosines.mean(),
         counts=np.full(classes, ASSUMED_COUNT, np.float32),
-        noise=scatter(directions - directions.mean(0), shrinkage=0.01, power=1.0),
-        cosines=ASSUMED_COSINES,
+        noise=scatter(directions - directions.mean(0), shrinkage=1, power=0.5),
+        cosines=cosines,
         radius=np.float32(radius),
         base_classes=np.int32(classes),
         offset=np.asarray(head.bias)[:classes].mean(),

@@ -14,7 +14,14 @@ from erdfr_jax.training.inference import logits_of
 from erdfr_jax.training.parallel import new_key, no_batch, pmapped, replicate
 from erdfr_jax.training.stage import Loop, Stage
 from erdfr_jax.training.state import Pool, SessionState
-from erdfr_jax.training.statistics import Statistics, class_sums, deviations, sample, unit
+from erdfr_jax.training.statistics import (
+    Statistics,
+    class_sums,
+    deviations,
+    sample,
+    unit,
+    usual_lead,
+)
 
 FOLDS = 5
 MAX_SHOT_BATCH = 256
@@ -22,6 +29,8 @@ CALIBRATION_SAMPLES = 4096
 NOISE_VECTORS = 1021  # A prime, so that a shot meets different ones at any batch size.
 # The new rows' rate, in units where the loss's curvature is the same at any scale.
 RELATIVE_RATE = 0.1
+# Shots lie closer to their own mean than unseen images do, so they start with a larger lead.
+SHOT_LEAD = 1.5
 
 
 def earlier_counts(state: SessionState, classes: np.ndarray) -> np.ndarray:
@@ -43,9 +52,11 @@ def prototype_rows(
         sums[known] += unit(rows[classes[known]]) * weights[:, None]
     if head.cosine:
         return unit(sums)
-    lengths = np.linalg.norm(rows, axis=1)
-    usual = lengths[: int(head.classes)].mean()
-    return unit(sums) * np.where(known, lengths[classes], usual)[:, None]
+    # A linear row's length sets its logits, which must compete fairly with the old ones.
+    mean_lengths = np.linalg.norm(sums, axis=1) / np.unique(labels, return_counts=True)[1]
+    lead = SHOT_LEAD * usual_lead(int(head.classes))
+    lengths = np.where(known, np.linalg.norm(rows[classes], axis=1), lead / mean_lengths)
+    return unit(sums) * lengths[:, None].astype(np.float32)
 
 
 def append_prototypes(
