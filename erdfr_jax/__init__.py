@@ -11,42 +11,35 @@ erdfr.predict(erdfr.load("flowers"), "photo.jpg")[0].label
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from erdfr_jax.errors import UserError
+from erdfr_jax.errors import UserError as UserError
 
 if TYPE_CHECKING:
-    from erdfr_jax.api import (
-        Effect,
-        Evaluation,
-        Model,
-        Prediction,
-        evaluate,
-        export,
-        import_classifier,
-        learn,
-        load,
-        predict,
-        train,
-    )
+    from erdfr_jax.api.classifying import Evaluation as Evaluation
+    from erdfr_jax.api.classifying import Prediction as Prediction
+    from erdfr_jax.api.classifying import evaluate as evaluate
+    from erdfr_jax.api.classifying import predict as predict
+    from erdfr_jax.api.exporting import export as export
+    from erdfr_jax.api.importing import import_classifier as import_classifier
+    from erdfr_jax.api.learning import Effect as Effect
+    from erdfr_jax.api.learning import learn as learn
+    from erdfr_jax.api.learning import train as train
+    from erdfr_jax.storage.model_folder import Model as Model
+    from erdfr_jax.storage.model_folder import load as load
 
-__version__ = "0.1.0"
-__all__ = [
-    "Effect",
-    "Evaluation",
-    "Model",
-    "Prediction",
-    "UserError",
-    "evaluate",
-    "export",
-    "import_classifier",
-    "learn",
-    "load",
-    "predict",
-    "train",
-]
+__version__ = "0.2.0"
+MODULES = {
+    **dict.fromkeys(("Evaluation", "Prediction", "evaluate", "predict"), "api.classifying"),
+    "export": "api.exporting",
+    "import_classifier": "api.importing",
+    **dict.fromkeys(("Effect", "learn", "train"), "api.learning"),
+    **dict.fromkeys(("Model", "load"), "storage.model_folder"),
+}
+__all__ = ["UserError", *MODULES]
 
 
 def __getattr__(name: str) -> Any:
-    # JAX takes most of a second to import, and `erdfr --help` does not need it.
-    if name not in __all__:
+    # Imports are slow: `erdfr --help` does without JAX, and `predict` without the training code.
+    if name not in MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module("erdfr_jax.api"), name)
+    importlib.import_module("erdfr_jax.runtime").set_up_jax()
+    return getattr(importlib.import_module(f"erdfr_jax.{MODULES[name]}"), name)

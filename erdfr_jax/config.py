@@ -112,6 +112,9 @@ class GeneratorConfig:
     )
     noise_size: int = setting(512, "Length of the noise vector.", 1, 8192)
     pool_size: int = setting(5120, "Replay samples made for a session.", 1, 10**6)
+    anchor: bool = setting(
+        True, "With a frozen backbone: centre generated images' embeddings on the class means."
+    )
 
 
 @dataclass(frozen=True)
@@ -127,6 +130,9 @@ class IncrementalConfig:
     )
     shot_noise: float = setting(
         1.0, "With a frozen backbone: noise on the shots, against the spread within a class.", 0, 10
+    )
+    mirror: bool = setting(
+        False, "With a frozen backbone and --augment.flip: embed each shot's mirror image too."
     )
     rows: Literal["prototypes", "random"] = setting("prototypes", "How the new rows start.")
     scale: float | None = setting(

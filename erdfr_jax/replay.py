@@ -12,7 +12,7 @@ from erdfr_jax.training.inference import embeddings_of, labels_of
 from erdfr_jax.training.parallel import new_key, no_batch, pmapped, replicate
 from erdfr_jax.training.stage import Loop, Stage
 from erdfr_jax.training.state import Pool, SessionState
-from erdfr_jax.training.statistics import sample
+from erdfr_jax.training.statistics import anchored, sample
 
 Replay = Callable[[SessionState, np.random.Generator, Loop], tuple[SessionState, Pool]]
 
@@ -38,7 +38,8 @@ def plan_generator(
 def generated_images(config: Config, first: bool) -> Replay:
     """The paper's source: trains a generator against the old model, which labels its images."""
     settings = config.generator
-    wanted = IMAGES_TO_SHOW if config.incremental.stages == "none" else settings.pool_size
+    frozen = config.incremental.stages == "none"
+    wanted = IMAGES_TO_SHOW if frozen else settings.pool_size
 
     def replay(
         state: SessionState, rng: np.random.Generator, loop: Loop
@@ -54,7 +55,10 @@ def generated_images(config: Config, first: bool) -> Replay:
                 images.append(batch[0])
         pooled, shown = (np.concatenate(x)[: settings.pool_size] for x in (embeddings, images))
         state = state.replace(adversaries=adversaries if settings.carry_over else None)
-        return state, Pool(pooled, labels_of(state.classifier.head, pooled), shown)
+        labels, moved = labels_of(state.classifier.head, pooled), None
+        if frozen and settings.anchor and state.statistics:
+            moved = anchored(state.statistics, pooled, labels, rng)
+        return state, Pool(pooled, labels, shown, moved)
 
     return replay
 

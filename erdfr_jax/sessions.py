@@ -14,7 +14,9 @@ from erdfr_jax.replay import Replay
 from erdfr_jax.training import teaching
 from erdfr_jax.training.base import base_stage
 from erdfr_jax.training.base_head import fit_base_head, held_out_of_training
+from erdfr_jax.training.calibration import with_offset
 from erdfr_jax.training.inference import Progress, embeddings_of, features_of
+from erdfr_jax.training.prototypes import append_prototypes
 from erdfr_jax.training.stage import Loop, Stage
 from erdfr_jax.training.state import Pool, SessionState
 from erdfr_jax.training.statistics import class_means, unit
@@ -33,9 +35,12 @@ def learn_session(
     state = ready_for(state, shots.labels.max() + 1, config)
     embeddings = embeddings_of(state.classifier, shots.images, progress)
     if config.method == "prototypes":
-        return teaching.append_prototypes(state, embeddings, shots.labels), None
+        return append_prototypes(state, embeddings, shots.labels), None
     if config.method == "finetune":
         config = teaching.as_finetuning(config)
+    frozen = config.incremental.stages == "none"
+    if frozen and config.incremental.mirror and config.augment.flip:
+        embeddings = (embeddings + embeddings_of(state.classifier, shots.images[:, :, ::-1])) / 2
 
     # 1. Train the generator against the frozen old model, which labels what it generates.
     state, pool = replay(state, rng, loop) if replay else (state, None)
@@ -43,7 +48,7 @@ def learn_session(
     lesson = teaching.plan_lesson(
         state, shots, embeddings, pool, config.incremental, config.favour, rng
     )
-    if config.incremental.stages == "none":
+    if frozen:
         return teaching.teach_frozen(state, lesson, config, rng), pool
     return teaching.teach_moving(state, lesson, config, rng, loop), pool
 
@@ -52,7 +57,7 @@ def ready_for(state: SessionState, classes: int, config: Config) -> SessionState
     """The same model, with room for `classes` and the scale that sessions train at."""
     head = state.classifier.head.with_room_for(classes)
     if state.statistics:
-        head = teaching.with_offset(head, state.statistics)
+        head = with_offset(head, state.statistics)
     if config.incremental.scale and head.cosine:
         head = head.replace(scale=np.float32(config.incremental.scale))
     return state.replace(classifier=state.classifier.replace(head=head))

@@ -105,6 +105,7 @@ def test_nothing_compiles_again_as_the_head_grows(flags, monkeypatch, caplog):
         "--incremental.loss=distill",
         "--incremental.replay_size=0",
         "--favour=balance",
+        "--nogenerator.anchor",
     ],
 )
 def test_each_ablation_changes_the_new_rows_only(finished, flag):
@@ -112,6 +113,15 @@ def test_each_ablation_changes_the_new_rows_only(finished, flag):
     rows, usual = (weights(folder)["classifier/head/rows"] for folder in ("run", finished))
     np.testing.assert_array_equal(rows[:6], usual[:6])
     assert (rows[6:10] != usual[6:10]).any()
+
+
+def test_shots_are_mirrored_only_where_flips_are_allowed(finished):
+    flags = *TINY, f"--base_weights={finished}", "--incremental.mirror"
+    run("digits", *flags)
+    assert_same_weights("digits", finished)
+    run("flipped", *flags, "--augment.flip")
+    means, usual = (weights(folder)["statistics/means"] for folder in ("flipped", finished))
+    assert (np.linalg.norm(means[6:] - usual[6:], axis=1) > 0.01).all()
 
 
 def test_a_reused_base_model_gives_the_same_run(finished):
@@ -178,6 +188,21 @@ def test_stored_format_1_opens_and_resumes():
     # This run was stopped inside session 2's generator.
     workdir = shutil.copytree(FIXTURES / "format1/workdir", "run")
     stored, before = json.loads(Path("run/run.json").read_text())["settings"], results(workdir)
-    found = run(workdir, *(f"--{name}={as_text(value)}" for name, value in stored.items()))
+    flags = [f"--{name}={as_text(value)}" for name, value in stored.items()]
+    found = run(workdir, *flags, "--incremental.mirror")
     assert found["sessions"][:2] == before["sessions"]
     assert found["sessions"][2]["accuracy"] > 60
+    # It goes on as it began, without the settings that it predates.
+    assert not found["settings"]["incremental.mirror"]
+    assert not found["settings"]["generator.anchor"]
+
+
+def test_a_finished_run_keeps_its_results_and_gets_back_lost_ones(finished):
+    path = shutil.copytree(finished, Path("run")) / "results.json"
+    earlier = results(finished) | {"versions": {"erdfr-jax": "0.1.0"}}
+    for stored, expected in (
+        (earlier, earlier),
+        (earlier | {"complete": False}, results(finished)),
+    ):
+        path.write_text(json.dumps(stored))
+        assert run("run", *TINY) == expected

@@ -9,11 +9,16 @@ from erdfr_jax.config import BaseConfig
 from erdfr_jax.models.classifier import Classifier
 from erdfr_jax.models.head import head_of
 from erdfr_jax.training import calibration, statistics
-from erdfr_jax.training.base_head import fit_base_head, held_out_of_training
+from erdfr_jax.training.base_head import (
+    fit_base_head,
+    held_out_of_training,
+    likeliest_scale,
+    likeliest_shrinkage,
+)
 from erdfr_jax.training.inference import embed_features, labels_of
+from erdfr_jax.training.prototypes import prototype_rows
 from erdfr_jax.training.state import SessionState
 from erdfr_jax.training.statistics import unit
-from erdfr_jax.training.teaching import prototype_rows
 
 
 def normal(*shape, seed=0):
@@ -23,7 +28,7 @@ def normal(*shape, seed=0):
 def test_likeliest_scale_recovers_the_true_one():
     cosines = 0.2 * normal(4000, 10)
     labels = (12 * cosines + np.random.default_rng(1).gumbel(size=cosines.shape)).argmax(1)
-    assert calibration.likeliest_scale(cosines, labels) == pytest.approx(12, rel=0.1)
+    assert likeliest_scale(cosines, labels)[0] == pytest.approx(12, rel=0.1)
 
 
 def side(centre, count=4000):
@@ -32,14 +37,100 @@ def side(centre, count=4000):
 
 def test_offset_splits_the_difference_or_leans_to_the_larger_side():
     base, later = side(-3), side(0, 4001)
-    balanced = calibration.best_offset(base, later, 0.9, "balance", neutral=0)
-    overall = calibration.best_offset(base, later, 0.9, "overall", neutral=0)
+    balanced = calibration.best_offset(base, later, 0.9, "balance", start=0)
+    overall = calibration.best_offset(base, later, 0.9, "overall", start=0)
     assert 1 < balanced < 1.5
     assert overall < balanced - 0.5
 
 
 def test_offset_stays_put_when_nothing_is_to_be_gained():
-    assert calibration.best_offset(side(-9), side(9, 25), 0.5, "balance", neutral=0.25) == 0.25
+    assert calibration.best_offset(side(-9), side(9, 25), 0.5, "balance", start=0.25) == 0.25
+
+
+def test_more_shots_move_the_offset_further():
+    base, few = side(-3), side(0, 10)
+    offsets = [
+        calibration.best_offset(base, np.tile(few, (times, 1)), 0.5, "overall", start=0)
+        for times in (0, 1, 20)
+    ]
+    assert 0 == offsets[0] < offsets[1] < offsets[2]
+
+
+def two_sessions(width=16):
+    """The statistics of eight base classes and two later ones, and a head of their prototypes."""
+    labels = np.arange(500) % 10
+    embeddings = unit(unit(normal(10, width))[labels] + 0.2 * normal(500, width, seed=1))
+    cosines = np.sum(embeddings * unit(statistics.class_means(embeddings, labels))[labels], 1)
+    known = statistics.measured_statistics(embeddings, labels, cosines)
+    return known.replace(base_classes=8), head_of(unit(known.means), scale=20), embeddings, labels
+
+
+def test_without_evidence_timid_rows_claim_what_prototypes_do():
+    known, head, *_ = two_sessions()
+    timid = head.rows.copy()
+    timid[8:] -= 0.8 * head.rows[:8].mean(0)
+
+    def offset(rows):
+        no_shots = np.empty((0, 10)), np.empty(0, int)
+        arguments = head.replace(rows=rows), *no_shots, "overall", np.random.default_rng(0)
+        return calibration.calibrated(known, *arguments).offset
+
+    assert offset(head.rows) == pytest.approx(0, abs=1e-6)
+    assert offset(timid) > 0.02
+
+
+@pytest.mark.parametrize("offset", [-1, 0.3, 0.5])
+def test_the_estimated_loss_is_near_the_real_one(offset):
+    known, head, embeddings, labels = two_sessions()
+    before = head.replace(classes=8)
+    after = calibration.with_offset(head, known.replace(offset=np.float32(offset)))
+    old = labels < 8
+    first, second = (np.mean(labels_of(x, embeddings[old]) == labels[old]) for x in (before, after))
+    estimate = calibration.accuracy_lost(before, after, known, np.random.default_rng(0))
+    assert estimate == pytest.approx(100 * (first - second), rel=0.25, abs=0.1)
+
+
+@given(st.lists(st.integers(0, 9), min_size=1, max_size=30))
+def test_anchoring_forgets_where_the_generator_put_a_class(labels):
+    known, labels = two_sessions()[0], np.array(labels)
+    generated = normal(len(labels), 16, seed=2)
+    first, second = (
+        statistics.anchored(known, x, labels, np.random.default_rng(0))
+        for x in (generated, generated + normal(10, 16, seed=3)[labels])
+    )
+    np.testing.assert_allclose(first, second, atol=1e-4)
+    np.testing.assert_allclose(np.linalg.norm(first, axis=1), 1, atol=1e-5)
+    cosines = np.sum(first * unit(known.means)[labels], 1)
+    assert np.abs(cosines[:, None] - known.cosines[None]).min(1).max() < 1e-5
+
+
+def test_anchoring_keeps_the_directions_that_a_class_varies_in():
+    known, labels = two_sessions()[0], np.zeros(50, int)
+    generated = np.ones((50, 16), np.float32)
+    generated[:, 3] += normal(50)
+    moved = statistics.anchored(known, generated, labels, np.random.default_rng(0))
+    assert np.linalg.matrix_rank(moved, tol=1e-4) == 2
+    assert np.corrcoef(moved[:, 3], generated[:, 3])[0, 1] > 0.7
+
+
+def test_shrinkage_follows_where_the_classes_differ():
+    labels, held_out = np.arange(3000) % 10, np.arange(3000) >= 2000
+    loud = np.where(np.arange(32) < 4, 1, 0.1).astype(np.float32)[None]
+
+    def shrinkage(differences, unseen_noise):
+        noise = loud * normal(3000, 32, seed=1)
+        noise[held_out] += unseen_noise * normal(1000, 32, seed=2)
+        features = 5 + (differences * normal(10, 32))[labels] + noise
+        return likeliest_shrinkage(features, labels, held_out, np.flatnonzero(held_out))
+
+    # The faint directions either tell the classes apart, or are quiet only on training images.
+    assert shrinkage(0.05, 0) < 0.05
+    assert shrinkage(2 * (loud == 1), 0.5) > 0.3
+
+
+def test_few_images_get_more_shrinkage_than_any_choice():
+    labels, none = np.arange(20) % 4, np.zeros(20, bool)
+    assert likeliest_shrinkage(normal(20, 64), labels, none, np.arange(4)) == 6
 
 
 def test_margins_tell_the_two_sides_apart():

@@ -106,12 +106,8 @@ def evaluate(model: Model, photos: PathLike) -> Evaluation:
     labels = np.array(label_list)
     predictions = np.array([logits.argmax() for _, logits in photo_logits(model, paths, fail)])
     right, counts = np.bincount(labels, predictions == labels), np.bincount(labels)
-    scores = metrics.session_metrics(predictions, labels, model.history[0]["classes"])
     return Evaluation(
-        accuracy=100 * float(right.sum() / len(labels)),
-        base_accuracy=scores["base_accuracy"],
-        novel_accuracy=scores["novel_accuracy"],
-        harmonic_mean=scores["harmonic_mean"],
+        **metrics.session_metrics(predictions, labels, model.history[0]["classes"]),
         per_class={
             model.class_names[i]: 100 * float(right[i] / counts[i]) for i in np.unique(labels)
         },

@@ -17,11 +17,9 @@ from erdfr_jax.flagfiles import photo_config
 from erdfr_jax.reporting.progress import counting, loop_with_progress
 from erdfr_jax.starting import pretrained_source, untrained_start
 from erdfr_jax.storage.model_folder import Model, PathLike, event
-from erdfr_jax.training.inference import labels_of
+from erdfr_jax.training.calibration import accuracy_lost
 from erdfr_jax.training.state import SessionState
-from erdfr_jax.training.statistics import sample, statistics_from_rows, unit
-
-ESTIMATE_SAMPLES = 8192
+from erdfr_jax.training.statistics import statistics_from_rows, unit
 
 
 @dataclass(frozen=True)
@@ -87,10 +85,12 @@ def learn(
             old, shots, replay.data_free(config), config, rng, loop_with_progress, progress
         )
     state = jax.device_get(state.replace(adversaries=None))
+    heads = old.classifier.head, state.classifier.head
+    lost = state.statistics and accuracy_lost(*heads, state.statistics, rng)
     effect = Effect(
         added,
         improved=tuple(name for name in classes if name not in added),
-        old_accuracy_lost=accuracy_lost(old, state, rng),
+        old_accuracy_lost=lost,
         most_alike=most_alike(state, names, len(model.class_names)),
     )
     space = config.generator.space if config.method == "erdfr" else None
@@ -118,15 +118,6 @@ def with_statistics(state: SessionState, precision: str | None) -> SessionState:
     network = dataclasses.replace(classifier.network, precision=precision)
     statistics = state.statistics or statistics_from_rows(classifier.head)
     return SessionState(classifier.replace(network=network), statistics)
-
-
-def accuracy_lost(old: SessionState, new: SessionState, rng: np.random.Generator) -> float | None:
-    if old.statistics is None or new.statistics is None:
-        return None
-    classes = int(old.classifier.head.classes)
-    embeddings, labels = sample(old.statistics, classes, ESTIMATE_SAMPLES, rng)
-    before, after = (labels_of(s.classifier.head, embeddings) == labels for s in (old, new))
-    return 100 * float(before.mean() - after.mean())
 
 
 def most_alike(

@@ -2,7 +2,7 @@
 
 import hashlib
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import IO
 
@@ -20,9 +20,8 @@ from erdfr_jax.runtime import cache_folder
 DECODER_VERSION = 1
 
 
-def write_pixels(paths: Sequence[Path], preprocessing: Preprocessing, file: IO[bytes]) -> None:
-    photos = decode_all(paths, preprocessing)
-    for pixels in tqdm(photos, "decoding", len(paths), leave=False, delay=1, disable=None):
+def write_pixels(photos: Iterable[np.ndarray], count: int, file: IO[bytes]) -> None:
+    for pixels in tqdm(photos, "decoding", count, leave=False, delay=1, disable=None):
         file.write(pixels.tobytes())
     file.flush()
 
@@ -31,11 +30,15 @@ def shape_of(count: int, preprocessing: Preprocessing) -> tuple[int, ...]:
     return count, preprocessing.stored_size, preprocessing.stored_size, 3
 
 
-def decoded(paths: Sequence[Path], preprocessing: Preprocessing) -> np.ndarray:
+def spooled(photos: Iterable[np.ndarray], count: int, preprocessing: Preprocessing) -> np.ndarray:
     """For users' own photos: the file has no name, so no copy outlives the process."""
     with tempfile.TemporaryFile() as file:
-        write_pixels(paths, preprocessing, file)
-        return np.memmap(file, np.uint8, "r", shape=shape_of(len(paths), preprocessing))
+        write_pixels(photos, count, file)
+        return np.memmap(file, np.uint8, "r", shape=shape_of(count, preprocessing))
+
+
+def decoded(paths: Sequence[Path], preprocessing: Preprocessing) -> np.ndarray:
+    return spooled(decode_all(paths, preprocessing), len(paths), preprocessing)
 
 
 def digest(value: object) -> str:
@@ -54,7 +57,7 @@ def decoded_once(paths: Sequence[Path], preprocessing: Preprocessing) -> np.ndar
             if stale != entry:
                 stale.unlink(missing_ok=True)
         with atomically(entry) as draft, draft.open("wb") as file:
-            write_pixels(paths, preprocessing, file)
+            write_pixels(decode_all(paths, preprocessing), len(paths), file)
     return np.memmap(entry, np.uint8, "r", shape=shape)
 
 

@@ -1,14 +1,13 @@
 """Any image-classification dataset that TFDS has prepared as array_record."""
 
 import os
-import tempfile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from erdfr_jax.data.decoded import shape_of
+from erdfr_jax.data.decoded import spooled
 from erdfr_jax.data.images import Dataset, Split, is_test
 from erdfr_jax.data.photos import to_square
 from erdfr_jax.errors import UserError, one_line
@@ -37,14 +36,13 @@ def read_split(builder: Any, name: str, preprocessing: Preprocessing) -> Split:
     undecoded = builder.as_data_source(name, decoders={"image": SkipDecoding()})
     source = builder.as_data_source(name)
 
+    def squared(row: int) -> np.ndarray:
+        pixels = source[row]["image"]
+        image = Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
+        return to_square(image, preprocessing)
+
     def load(rows: np.ndarray) -> np.ndarray:
-        with tempfile.TemporaryFile() as file:
-            for row in rows:
-                pixels = source[int(row)]["image"]
-                image = Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
-                file.write(to_square(image, preprocessing).tobytes())
-            file.flush()
-            return np.memmap(file, np.uint8, "r", shape=shape_of(len(rows), preprocessing))
+        return spooled(map(squared, rows.tolist()), len(rows), preprocessing)
 
     return Split(np.array([int(undecoded[row]["label"]) for row in range(len(source))]), load)
 

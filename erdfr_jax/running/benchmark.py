@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from erdfr_jax import replay, sessions
+from erdfr_jax import metrics, replay, sessions
 from erdfr_jax.atomic import write_json
 from erdfr_jax.config import Config
 from erdfr_jax.data.catalogue import read_dataset
@@ -71,8 +71,7 @@ def run_benchmark(config: Config, preset: str, root: Path) -> dict[str, Any]:
     """Runs or resumes the benchmark in the workdir `root`, and returns its results."""
     workdir = Workdir(root)
     with workdir.locked() if cluster.is_writer() else contextlib.nullcontext():
-        workdir.check_settings(config)
-        run, base_stage = prepare(config, preset, workdir)
+        run, base_stage = prepare(workdir.settled(config), preset, workdir)
         with run.supervisor.handling_signals():
             run_sessions(run, base_stage)
     cluster.wait_for_all()
@@ -97,7 +96,8 @@ def run_sessions(run: Run, base_stage: Stage | None) -> None:
         finish_session(run, old, state, pool)
     if cluster.is_writer():
         # A finished run gives back whichever of these has been deleted.
-        write_json(run.root / "results.json", run.results())
+        if not supervisor.workdir.has_complete_results():
+            write_json(run.root / "results.json", run.results())
         if not (run.root / "model").exists():
             save_model(run, state, "model")
 
@@ -118,13 +118,16 @@ def finish_session(run: Run, old: SessionState, state: SessionState, pool: Pool 
     """Scores and saves. The checkpoint comes last: once it is there, so is all the rest."""
     session, classifier = run.supervisor.session, state.classifier
     with run.progress("scoring", len(run.examiner.test.labels)) as progress:
-        result = {"session": session, **run.examiner.scores(classifier, progress)}
+        predictions, labels = run.examiner.examine(state, progress)
+    result: dict[str, Any] = {"session": session, "classes": int(classifier.head.classes)}
+    result |= metrics.session_metrics(predictions, labels, len(run.cut.classes[0]))
     result |= scoring.replay_summary(old.classifier, pool)
     result |= {"scale": float(classifier.head.scale), "offset": float(classifier.head.bias[-1])}
     if session == len(run.images) - 1 and cluster.is_writer():
         save_model(run, state, "model")
         generated = pool if run.config.method == "erdfr" else None
-        scoring.save_details(run.root / "details.npz", run.examiner, classifier, generated)
+        confusion = metrics.confusion(predictions, labels)
+        scoring.save_details(run.root / "details.npz", confusion, classifier, generated)
     run.supervisor.finish_session(state, result)
     if cluster.is_writer():
         write_json(run.root / "results.json", run.results())
@@ -192,7 +195,7 @@ def prepare(config: Config, preset: str, workdir: Workdir) -> tuple[Run, Stage |
         progress = checksum(to_arrays([inputs, done, supervisor.iterations]))
         if len(set(cluster.from_all(progress))) > 1:
             raise UserError("The hosts see different data or checkpoints. Share one --workdir.")
-        examiner = scoring.Examiner(test, len(plan.classes[0]))
+        examiner = scoring.Examiner(test)
         run = Run(config, preset, plan, source, images, base_checksum, examiner, supervisor)
         base = None if done else sessions.plan_base(source.start, images[0], config, run.rng(0))
         base = base and base.placed()

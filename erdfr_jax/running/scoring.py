@@ -11,10 +11,9 @@ from erdfr_jax import losses, metrics
 from erdfr_jax.atomic import atomically
 from erdfr_jax.data.images import LabelledImages, place_in_class
 from erdfr_jax.models.classifier import Classifier
-from erdfr_jax.storage.arrays import checksum, to_arrays
 from erdfr_jax.training import inference
 from erdfr_jax.training.inference import Progress
-from erdfr_jax.training.state import Pool
+from erdfr_jax.training.state import Pool, SessionState
 
 SHOWN_PER_CLASS = 4
 compiled_entropy = jax.jit(lambda head, x: losses.entropy(head.logits(x), head.live))
@@ -25,27 +24,21 @@ class Examiner:
     """Holds the test images, in order of class, and their features while the backbone stands."""
 
     test: LabelledImages
-    base_classes: int
     features: np.ndarray | None = None
-    backbone: int | None = None
 
-    def predictions(self, classifier: Classifier, progress: Progress | None = None) -> np.ndarray:
+    def examine(self, state: SessionState, progress: Progress) -> tuple[np.ndarray, np.ndarray]:
+        """The predictions and the labels of the test images of the classes learned so far."""
+        classifier = state.classifier
         network, head = classifier.network, classifier.head
-        backbone = checksum(to_arrays(classifier.variables))
-        if self.features is None or backbone != self.backbone:
-            self.features, self.backbone = np.empty((0, network.width), np.float32), backbone
+        backbone_moves = state.statistics is None
+        if self.features is None or backbone_moves:
+            self.features = np.empty((0, network.width), np.float32)
         seen = np.searchsorted(self.test.labels, int(head.classes))
-        if seen > len(self.features):
-            images = self.test.images[len(self.features) : seen]
-            more = inference.features_of(network, classifier.variables, images, progress)
-            self.features = np.concatenate([self.features, more])
-        return inference.labels_of(head, inference.embed_features(head, self.features))
-
-    def scores(self, classifier: Classifier, progress: Progress) -> dict[str, Any]:
-        predictions = self.predictions(classifier, progress)
-        labels = self.test.labels[: len(predictions)]
-        scores = metrics.session_metrics(predictions, labels, self.base_classes)
-        return {"classes": int(classifier.head.classes), **scores}
+        images = self.test.images[len(self.features) : seen]
+        more = inference.features_of(network, classifier.variables, images, progress)
+        self.features = np.concatenate([self.features, more])
+        embeddings = inference.embed_features(head, self.features)
+        return inference.labels_of(head, embeddings), self.test.labels[:seen]
 
 
 def replay_summary(old: Classifier, pool: Pool | None) -> dict[str, Any]:
@@ -63,13 +56,10 @@ def replay_summary(old: Classifier, pool: Pool | None) -> dict[str, Any]:
 
 
 def save_details(
-    path: Path, examiner: Examiner, classifier: Classifier, generated: Pool | None
+    path: Path, confusion: np.ndarray, classifier: Classifier, generated: Pool | None
 ) -> None:
     """What the report draws and results.json has no room for."""
-    predictions = examiner.predictions(classifier)
-    arrays: dict[str, Any] = {
-        "confusion": metrics.confusion(predictions, examiner.test.labels[: len(predictions)])
-    }
+    arrays: dict[str, Any] = {"confusion": confusion}
     if generated and generated.images is not None:
         labels, preprocessing = generated.labels, classifier.network.preprocessing
         shown = np.flatnonzero(place_in_class(labels[: len(generated.images)]) < SHOWN_PER_CLASS)

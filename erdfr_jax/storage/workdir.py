@@ -12,10 +12,12 @@ from filelock import FileLock, Timeout
 from erdfr_jax.atomic import remove_leftovers, write_json
 from erdfr_jax.config import OPERATIONAL, Config
 from erdfr_jax.errors import UserError, first_few, one_line
-from erdfr_jax.settings import as_text, flatten, is_among
+from erdfr_jax.settings import as_text, flatten, is_among, updated
 
 FORMAT = 1
 OUTPUTS = ("checkpoints", "base", "model", "results.json", "details.npz", "tensorboard")
+# Every setting that some stored runs lack, with the value that says what those runs did.
+BEFORE_THEY_EXISTED = {"generator.anchor": False, "incremental.mirror": False}
 
 
 def deciding_settings(config: Config) -> dict[str, Any]:
@@ -60,18 +62,27 @@ class Workdir:
         saved = any((self.root / "checkpoints").glob("[0-9]*")) or "results.json" in present
         return record if saved else None
 
-    def check_settings(self, config: Config) -> None:
-        if record := self.record():
-            # A flag added since the run was stored had the effect of its default.
-            before = deciding_settings(Config()) | record["settings"]
-            changed = [
-                f"--{name}={as_text(before[name])}, not {as_text(value)}"
-                for name, value in deciding_settings(config).items()
-                # The weights may have moved: `claim` compares their contents.
-                if before[name] != value and not (name == "base_weights" and value and before[name])
-            ]
-            if changed:
-                raise self.refusal(first_few(changed, 3))
+    def settled(self, config: Config) -> Config:
+        """The settings to go on with. Refuses ones that differ from those of the run saved here."""
+        if not (record := self.record()):
+            return config
+        unknown = {k: v for k, v in BEFORE_THEY_EXISTED.items() if k not in record["settings"]}
+        config, before = updated(config, unknown), unknown | record["settings"]
+        changed = [
+            f"--{name}={as_text(before[name])}, not {as_text(value)}"
+            for name, value in deciding_settings(config).items()
+            # The weights may have moved: `claim` compares their contents.
+            if before[name] != value and not (name == "base_weights" and value and before[name])
+        ]
+        if changed:
+            raise self.refusal(first_few(changed, 3))
+        return config
+
+    def has_complete_results(self) -> bool:
+        try:
+            return json.loads((self.root / "results.json").read_bytes())["complete"]
+        except (OSError, ValueError, KeyError, TypeError):
+            return False
 
     def claim(self, config: Config, inputs: Mapping[str, int], write: bool) -> None:
         """Ties the folder to these settings and to the checksums of the run's `inputs`."""

@@ -1,28 +1,37 @@
-"""Sets the head's scale and the later classes' bias, with no old image and no test image."""
+"""Weighs the later classes against the earlier ones, with no old image and no test image."""
 
 import numpy as np
-from scipy.special import expit, log_softmax
+from scipy.special import expit, softmax
 
 from erdfr_jax.config import Favour
+from erdfr_jax.models.head import Head
+from erdfr_jax.training.inference import logits_of
+from erdfr_jax.training.prototypes import rows_of_means
+from erdfr_jax.training.statistics import Statistics, sample
 
-# What moving the offset by one deviation of the margins must gain, times the root of the number
-# of shots: a few noisy shots then leave it near the place where training put it.
-CAUTION = 0.3
+SAMPLES = 4096
+# The next three are in deviations of the margins.
+# The width of a soft threshold, so that no single shot decides.
+SOFTNESS = 0.15
+# What a left-out shot would gain from a head that had trained on as many shots as the real one.
+HANDICAP = 0.15
+# A move of one deviation must gain this much accuracy, over the number of left-out shots.
+CAUTION = 1.5
 # Real old images stray into new classes about this many times as often as samples do.
-PESSIMISM = 1.5
+PESSIMISM = 1.25
+# Samples have fewer close calls than photos do. Their probabilities under logits this many times
+# as sharp lose as much as photos' accuracy does.
+SHARPNESS = 1.5
 
 
-def likeliest_scale(cosines: np.ndarray, labels: np.ndarray) -> float:
-    """The scale under which held-out images are likeliest. [count, classes], [count]."""
-    scales = np.geomspace(2, 128, 37)
-    # As in Platt scaling, one imagined mistake keeps a faultless sample from claiming certainty.
-    doubt = 1 / (len(labels) + 2)
+def neutral_offset(head: Head, statistics: Statistics) -> np.float32:
+    return np.asarray(head.bias)[: int(statistics.base_classes)].mean()
 
-    def likelihood(scale: float) -> float:
-        logs = log_softmax(np.float32(scale) * cosines, axis=1)
-        return (1 - doubt) * logs[np.arange(len(labels)), labels].mean() + doubt * logs.mean()
 
-    return float(max(scales, key=likelihood))
+def with_offset(head: Head, statistics: Statistics) -> Head:
+    """Gives every row after the base classes' the shared bias, the rows not yet live too."""
+    is_base = np.arange(len(head.bias)) < statistics.base_classes
+    return head.replace(bias=np.where(is_base, head.bias, statistics.offset))
 
 
 def margins(scores: np.ndarray, labels: np.ndarray, base_classes: int) -> np.ndarray:
@@ -33,23 +42,76 @@ def margins(scores: np.ndarray, labels: np.ndarray, base_classes: int) -> np.nda
     return np.column_stack([later.max(1) - base.max(1), best == labels]).astype(np.float32)
 
 
+def closest_calls(base: np.ndarray) -> float:
+    """The mean margin of the fifth of the base samples that are nearest to straying."""
+    return float(np.sort(base[:, 0])[-len(base) // 5 :].mean())
+
+
 def best_offset(
-    base: np.ndarray, later: np.ndarray, base_share: float, favour: Favour, neutral: float
+    base: np.ndarray, later: np.ndarray, base_share: float, favour: Favour, start: float
 ) -> float:
-    """The later classes' bias, from the `margins` of replayed base samples and left-out shots."""
+    """The later classes' bias, from the `margins` of base samples and of left-out shots.
+
+    It leaves `start` as far as the evidence pays for.
+    """
+    if not len(later):
+        return start
     deviation = max(later[:, 0].std(), base[:, 0].std(), 1e-6)
     moves = np.linspace(-4, 4, 321)
-    offsets = neutral + deviation * moves
 
-    def accuracy(side: np.ndarray, sign: int) -> np.ndarray:
-        # A soft threshold, so that no single shot decides.
-        wins = expit(sign * (side[:, :1] + offsets) / (0.15 * deviation))
-        return (side[:, 1:] * wins).mean(0)
+    def accuracy(side: np.ndarray, sign: int, bonus: float) -> np.ndarray:
+        leads = (side[:, :1] + start) / deviation + bonus + moves
+        return (side[:, 1:] * expit(sign * leads / SOFTNESS)).mean(0)
 
-    old, new = accuracy(base, -1), accuracy(later, 1)
+    old, new = accuracy(base, -1, 0), accuracy(later, 1, HANDICAP)
     old *= (old / max(old[0], 1e-9)) ** (PESSIMISM - 1)
     if favour == "overall":
         goal = base_share * old + (1 - base_share) * new
     else:
         goal = 2 * old * new / np.maximum(old + new, 1e-9)
-    return float(offsets[np.argmax(goal - CAUTION * np.abs(moves) / np.sqrt(len(later)))])
+    return float(start + deviation * moves[np.argmax(goal - CAUTION * moves**2 / len(later))])
+
+
+def calibrated(
+    statistics: Statistics,
+    head: Head,
+    left_out_logits: np.ndarray,
+    left_out_labels: np.ndarray,
+    favour: Favour,
+    rng: np.random.Generator,
+) -> Statistics:
+    """Chooses the offset anew, from the left-out shots of this and all earlier sessions."""
+    base_classes, classes = int(statistics.base_classes), int(head.classes)
+
+    def margins_without_offset(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        found = margins(logits / head.scale, labels, base_classes)
+        found[:, 0] -= statistics.offset
+        return found
+
+    later = margins_without_offset(left_out_logits, left_out_labels)
+    if statistics.margins is not None:
+        later = np.concatenate([statistics.margins, later])
+    untrained = np.array(head.rows)
+    untrained[base_classes:classes] = rows_of_means(head, statistics.means[base_classes:])
+    embeddings, labels = sample(statistics, base_classes, SAMPLES, rng)
+    base, by_prototypes = (
+        margins_without_offset(logits_of(head.replace(rows=rows), embeddings), labels)
+        for rows in (head.rows, untrained)
+    )
+    # Training makes rows timid, since unseen images lie further out than the shots. With no
+    # evidence to the contrary, they should claim as much from the base classes as prototypes do.
+    start = neutral_offset(head, statistics) + closest_calls(by_prototypes) - closest_calls(base)
+    offset = best_offset(base, later, base_classes / classes, favour, float(start))
+    return statistics.replace(offset=np.float32(offset), margins=later if len(later) else None)
+
+
+def accuracy_lost(
+    before: Head, after: Head, statistics: Statistics, rng: np.random.Generator
+) -> float:
+    """An estimate, in points, of what a session has cost the classes known before it."""
+    embeddings, labels = sample(statistics, int(before.classes), 2 * SAMPLES, rng)
+    first, second = (
+        softmax(SHARPNESS * logits_of(head, embeddings), axis=1)[np.arange(len(labels)), labels]
+        for head in (before, after)
+    )
+    return 100 * float(first.mean() - second.mean())

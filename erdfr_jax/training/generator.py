@@ -172,7 +172,7 @@ def sample_step(
 
 def without_budgets(config: GeneratorConfig) -> GeneratorConfig:
     """The settings that a step's program depends on."""
-    return dataclasses.replace(config, rounds=1, warm_rounds=0, pool_size=1)
+    return dataclasses.replace(config, rounds=1, warm_rounds=0, pool_size=1, anchor=True)
 
 
 def new_adversaries(

@@ -23,3 +23,8 @@ class Pool:
     embeddings: np.ndarray
     labels: np.ndarray
     images: np.ndarray | None = None  # As the backbone takes them.
+    anchored: np.ndarray | None = None  # Where given, these are replayed in place of `embeddings`.
+
+    @property
+    def replayed(self) -> np.ndarray:
+        return self.embeddings if self.anchored is None else self.anchored

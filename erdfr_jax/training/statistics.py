@@ -51,14 +51,20 @@ def class_means(vectors: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return class_sums(vectors, labels, len(counts)) / counts[:, None]
 
 
+def spectrum(residuals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The variances along the residuals' principal axes, over their mean, and those axes."""
+    values, axes = np.linalg.eigh((residuals.T @ residuals).astype(np.float64))
+    return (values.clip(0) / max(values.mean(), 1e-9)).astype(np.float32), axes.astype(np.float32)
+
+
 def scatter(residuals: np.ndarray, shrinkage: float, power: float) -> np.ndarray:
     """A power of the residuals' covariance, shrunk towards the identity. Its scale is arbitrary.
 
     The result is symmetric, so it does not hang on the signs that `eigh` happens to choose.
     """
-    values, vectors = np.linalg.eigh((residuals.T @ residuals).astype(np.float64))
-    values = values.clip(0) / max(values.mean(), 1e-9) + shrinkage
-    return ((vectors * (values / values.mean()) ** power) @ vectors.T).astype(np.float32)
+    values, axes = spectrum(residuals)
+    values += shrinkage
+    return (axes * (values / values.mean()) ** power) @ axes.T
 
 
 def measured_statistics(
@@ -116,17 +122,37 @@ def deviations(statistics: Statistics, count: int, rng: np.random.Generator) -> 
     return noise * length / np.linalg.norm(statistics.noise)
 
 
+def leaning(
+    statistics: Statistics, labels: np.ndarray, directions: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
+    """Embeddings that lean from their class's mean in `directions`, as far as held-out images did.
+
+    The images that a backbone has trained on lie closer to the mean, and generated ones further.
+    """
+    centres = unit(statistics.means)[labels]
+    aside = unit(directions - centres * np.sum(directions * centres, 1, keepdims=True))
+    cosines = rng.choice(statistics.cosines, (len(labels), 1))
+    return statistics.radius * (cosines * centres + np.sqrt(1 - cosines**2) * aside)
+
+
 def sample(
     statistics: Statistics, classes: int, count: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Embeddings of the first `classes` classes in turn, and their labels.
-
-    Each leans away from its mean in a Gaussian direction, by an angle that held-out images
-    showed. A plain Gaussian would be as tight as the images that the backbone has memorised.
-    """
+    """Embeddings of the first `classes` classes in turn, with Gaussian directions, and labels."""
     labels = np.arange(count, dtype=np.int32) % classes
-    centres = unit(statistics.means)[labels]
-    noise = rng.standard_normal(centres.shape, np.float32) @ statistics.noise
-    aside = unit(noise - centres * np.sum(noise * centres, 1, keepdims=True))
-    cosines = rng.choice(statistics.cosines, (count, 1))
-    return statistics.radius * (cosines * centres + np.sqrt(1 - cosines**2) * aside), labels
+    return leaning(statistics, labels, deviations(statistics, count, rng), rng), labels
+
+
+def anchored(
+    statistics: Statistics, embeddings: np.ndarray, labels: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
+    """Generated embeddings, moved onto their classes. They keep only how they vary in a class.
+
+    As they come, they lie in the gaps between the old classes, which is where new ones appear.
+    """
+    counts = np.bincount(labels)
+    means = class_sums(embeddings, labels, len(counts))[labels] / counts[labels, None]
+    directions = (embeddings - means).astype(np.float32)
+    alone = counts[labels] == 1
+    directions[alone] = deviations(statistics, alone.sum(), rng)
+    return leaning(statistics, labels, directions, rng)

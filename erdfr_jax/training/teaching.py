@@ -7,74 +7,20 @@ import numpy as np
 
 from erdfr_jax.config import Config, Favour, IncrementalConfig
 from erdfr_jax.data.images import LabelledImages, place_in_class
-from erdfr_jax.models.head import Head, padded, random_rows
+from erdfr_jax.models.head import random_rows
 from erdfr_jax.training import calibration, incremental, optimisers
 from erdfr_jax.training.incremental import IncrementalState, Lesson, Samples
-from erdfr_jax.training.inference import logits_of
 from erdfr_jax.training.parallel import new_key, no_batch, pmapped, replicate
+from erdfr_jax.training.prototypes import earlier_counts, prototype_rows
 from erdfr_jax.training.stage import Loop, Stage
 from erdfr_jax.training.state import Pool, SessionState
-from erdfr_jax.training.statistics import (
-    Statistics,
-    class_sums,
-    deviations,
-    sample,
-    unit,
-    usual_lead,
-)
+from erdfr_jax.training.statistics import deviations
 
 FOLDS = 5
 MAX_SHOT_BATCH = 256
-CALIBRATION_SAMPLES = 4096
 NOISE_VECTORS = 1021  # A prime, so that a shot meets different ones at any batch size.
 # The new rows' rate, in units where the loss's curvature is the same at any scale.
-RELATIVE_RATE = 0.1
-# Shots lie closer to their own mean than unseen images do, so they start with a larger lead.
-SHOT_LEAD = 1.5
-
-
-def earlier_counts(state: SessionState, classes: np.ndarray) -> np.ndarray:
-    """How many images each of these classes has been taught with before."""
-    known = state.statistics.counts if state.statistics else np.zeros(0, np.float32)
-    return padded(known, max(len(known), classes.max() + 1))[classes]
-
-
-def prototype_rows(
-    state: SessionState, classes: np.ndarray, embeddings: np.ndarray, labels: np.ndarray
-) -> np.ndarray:
-    """Each class's mean embedding. The row of a known class stands in for its earlier images."""
-    head = state.classifier.head
-    rows, known = np.asarray(head.rows), classes < int(head.classes)
-    sums = class_sums(embeddings, np.searchsorted(classes, labels), len(classes))
-    if state.statistics and known.any():
-        lengths = np.linalg.norm(state.statistics.means[classes[known]], axis=1)
-        weights = lengths * earlier_counts(state, classes)[known]
-        sums[known] += unit(rows[classes[known]]) * weights[:, None]
-    if head.cosine:
-        return unit(sums)
-    # A linear row's length sets its logits, which must compete fairly with the old ones.
-    mean_lengths = np.linalg.norm(sums, axis=1) / np.unique(labels, return_counts=True)[1]
-    lead = SHOT_LEAD * usual_lead(int(head.classes))
-    lengths = np.where(known, np.linalg.norm(rows[classes], axis=1), lead / mean_lengths)
-    return unit(sums) * lengths[:, None].astype(np.float32)
-
-
-def append_prototypes(
-    state: SessionState, embeddings: np.ndarray, labels: np.ndarray
-) -> SessionState:
-    """The `prototypes` baseline: no training, no replay and no calibration."""
-    head, classes = state.classifier.head, np.unique(labels)
-    rows = np.array(head.rows)
-    rows[classes] = prototype_rows(state, classes, embeddings, labels)
-    head = head.replace(rows=rows, classes=np.int32(max(head.classes, classes.max() + 1)))
-    statistics = state.statistics and state.statistics.with_images(embeddings, labels)
-    return state.replace(classifier=state.classifier.replace(head=head), statistics=statistics)
-
-
-def with_offset(head: Head, statistics: Statistics) -> Head:
-    """Gives every row after the base classes' the shared bias, the rows not yet live too."""
-    is_base = np.arange(len(head.bias)) < statistics.base_classes
-    return head.replace(bias=np.where(is_base, head.bias, statistics.offset))
+RELATIVE_RATE = 0.05
 
 
 def shot_weights(state: SessionState, labels: np.ndarray, used: np.ndarray) -> np.ndarray:
@@ -123,7 +69,7 @@ def plan_lesson(
             shot_share = batch / (batch + config.replay_weight * config.replay_size)
             weights = np.full(len(pool.labels), 1 - shot_share, np.float32)
         images, order = None if frozen else pool.images, replay_order(pool, config, rng)
-        replay = Samples(pool.embeddings, images, pool.labels, weights, order)
+        replay = Samples(pool.replayed, images, pool.labels, weights, order)
     new_rate = config.new_rate
     if new_rate is None:
         sharpness = float(old.head.scale) ** 2 * np.square(embeddings).sum(1).mean()
@@ -192,15 +138,21 @@ def teach_frozen(
     """Trains the head on all shots and, to calibrate it, once without each fold of them."""
     shots, statistics = lesson.shots, state.statistics
     assert statistics is not None
+    calibrating, head = config.favour != "none", lesson.old.head
+    if calibrating:
+        # Rows trained under an offset would learn to undo it.
+        statistics = statistics.replace(offset=calibration.neutral_offset(head, statistics))
+    old = lesson.old.replace(head=calibration.with_offset(head, statistics))
+    lesson = lesson.replace(old=old)
     # The only photo of a class is never left out.
     alone = np.bincount(shots.labels)[shots.labels] == 1
     fold = np.where(alone, -1, place_in_class(shots.labels) % FOLDS)
     subsets = [np.ones(len(fold), bool)]
-    subsets += [fold != i for i in range(FOLDS if config.favour != "none" else 0)]
+    subsets += [fold != i for i in range(FOLDS if calibrating else 0)]
     starts = [first_params(state, lesson, used, config.incremental, rng) for used in subsets]
     whole = shot_weights(state, shots.labels, subsets[0])
     weights = [shots.weights * shot_weights(state, shots.labels, used) / whole for used in subsets]
-    head_only = lesson.replace(old=lesson.old.replace(variables={}))
+    head_only = lesson.replace(old=old.replace(variables={}))
     inputs = (
         first_state(jax.tree.map(lambda *x: np.stack(x), *starts)),
         (head_only, np.stack(weights)),
@@ -210,39 +162,14 @@ def teach_frozen(
     classifier = incremental.taught(lesson, {group: x[0] for group, x in params.items()})
     head = jax.device_get(classifier.head)
     statistics = statistics.with_images(shots.embeddings, shots.labels)
-    left_out = np.flatnonzero((fold >= 0) & (shots.labels >= statistics.base_classes))
-    if config.favour != "none" and len(left_out):
+    if calibrating and head.classes > statistics.base_classes:
+        left_out = np.flatnonzero((fold >= 0) & (shots.labels >= statistics.base_classes))
         logits = logits[1 + fold[left_out], left_out, : int(head.classes)]
-        statistics = calibrated(statistics, head, logits, shots.labels[left_out], config, rng)
-    head = with_offset(head, statistics)
+        statistics = calibration.calibrated(
+            statistics, head, logits, shots.labels[left_out], config.favour, rng
+        )
+    head = calibration.with_offset(head, statistics)
     return state.replace(classifier=classifier.replace(head=head), statistics=statistics)
-
-
-def calibrated(
-    statistics: Statistics,
-    head: Head,
-    left_out_logits: np.ndarray,
-    left_out_labels: np.ndarray,
-    config: Config,
-    rng: np.random.Generator,
-) -> Statistics:
-    """Chooses the offset anew, from the left-out shots of this and all earlier sessions."""
-    base_classes = int(statistics.base_classes)
-
-    def margins_without_offset(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        found = calibration.margins(logits / head.scale, labels, base_classes)
-        found[:, 0] -= statistics.offset
-        return found
-
-    later = margins_without_offset(left_out_logits, left_out_labels)
-    if statistics.margins is not None:
-        later = np.concatenate([statistics.margins, later])
-    embeddings, labels = sample(statistics, base_classes, CALIBRATION_SAMPLES, rng)
-    base = margins_without_offset(logits_of(head, embeddings), labels)
-    neutral = float(head.bias[:base_classes].mean())
-    share = base_classes / int(head.classes)
-    offset = calibration.best_offset(base, later, share, config.favour, neutral)
-    return statistics.replace(offset=np.float32(offset), margins=later)
 
 
 def as_finetuning(config: Config) -> Config:
