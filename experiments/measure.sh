@@ -28,13 +28,29 @@ authors() {
 }
 
 validation() {
-  run draws --flagfile=cifar100_authors.flags --base_weights="$AUTHORS" --protocol.validation \
-    --generator.space=features --methods=erdfr,prototypes --draws=0,1,2
+  local flags=(--flagfile=cifar100_authors.flags --base_weights="$AUTHORS" --protocol.validation
+    --generator.space=features --draws=0,1,2)
+  run 1-whole "${flags[@]}" --methods=erdfr,prototypes
+  flags+=(--base_weights="$RUNS/$table/1-whole/erdfr-seed0-draw0")
+  run 2-no-mirror "${flags[@]}" --noincremental.mirror
+  run 3-no-calibration "${flags[@]}" --favour=none
+  run 4-no-training "${flags[@]}" --incremental.steps=0
+}
+
+validation_digits() {
+  for seed in 0 1 2; do
+    local flags=(--protocol.validation --seed=$seed --draws=0,1,2)
+    run "seed$seed/1-whole" "${flags[@]}" --methods=erdfr,prototypes
+    flags+=(--base_weights="$RUNS/$table/seed$seed/1-whole/erdfr-seed$seed-draw0")
+    run "seed$seed/2-no-anchor" "${flags[@]}" --nogenerator.anchor
+    run "seed$seed/3-no-calibration" "${flags[@]}" --favour=none
+    run "seed$seed/4-no-training" "${flags[@]}" --incremental.steps=0 --generator.space=features
+  done
 }
 
 digits() {
   for seed in 0 1 2; do
-    run "seed$seed" --seed=$seed --methods=erdfr,prototypes,finetune,real_replay
+    run "seed$seed" --seed=$seed --methods=erdfr,prototypes,finetune,real_replay --draws=0,1,2
   done
 }
 
@@ -98,30 +114,41 @@ ablation_digits() {
   done
 }
 
-# Every preset on real images, at budgets that two CPU cores can afford.
+# 300 steps are as many epochs as the preset gives 100 classes. The generator's budget is far smaller.
 cub50() {
   local flags=(--flagfile=cub200.flags --protocol.base_classes=25 --protocol.ways=5
-    --protocol.sessions=5 --protocol.draw_seed=0 --base.steps=80 --base.batch_size=24
-    --generator.batch_size=12 --generator.rounds=40 --generator.warm_rounds=4
-    --generator.pool_size=240)
+    --protocol.sessions=5 --protocol.draw_seed=0 --base.steps=300 --generator.batch_size=12
+    --generator.rounds=160 --generator.warm_rounds=20 --generator.pool_size=480)
   run 1-cub200 "${flags[@]}" --methods=erdfr,prototypes
   flags+=(--base_weights="$RUNS/$table/1-cub200/erdfr-seed0-draw0")
   run 2-features "${flags[@]}" --generator.space=features --generator.pool_size=5120
   run 3-plain "${flags[@]}" --method=prototypes --nobase.whiten
 }
 
+# The presets that train from scratch, at budgets that two CPU cores can afford.
 small_budgets() {
-  local both=(--methods=erdfr,prototypes --generator.warm_rounds=2 --base.rate=0.05)
-  run 1-cifar100 --flagfile=cifar100.flags "${both[@]}" --base.steps=150 --base.batch_size=48 \
-    --generator.batch_size=32 --generator.rounds=40 --generator.pool_size=512
-  run 2-mini --flagfile=mini_imagenet.flags "${both[@]}" --base.steps=60 --base.batch_size=32 \
-    --nobase.average_rotations --generator.batch_size=16 --generator.rounds=20 \
-    --generator.pool_size=256
+  local both=(--methods=prototypes,erdfr --base.rate=0.05 --base.held_out=50)
+  local twenty=(--protocol.base_classes=12 --protocol.ways=4 --protocol.sessions=2 --draws=0,1,2
+    --base.steps=700 --base.batch_size=24 --generator.batch_size=12 --generator.rounds=30
+    --generator.warm_rounds=5 --generator.pool_size=384)
+  run cifar100 --flagfile=cifar100.flags "${both[@]}" --base.steps=4000 --base.batch_size=32 \
+    --generator.batch_size=32 --generator.rounds=150 --generator.warm_rounds=10 \
+    --generator.pool_size=1024 --draws=auto,1,2
+  run cifar100_resnet12 --flagfile=cifar100_resnet12.flags "${both[@]}" "${twenty[@]}"
+  run mini_imagenet --flagfile=mini_imagenet.flags "${both[@]}" "${twenty[@]}"
+  run mini_imagenet_resnet12 --flagfile=mini_imagenet_resnet12.flags "${both[@]}" \
+    --protocol.base_classes=6 --protocol.ways=2 --protocol.sessions=2 --draws=0,1,2 \
+    --base.steps=200 --base.batch_size=8 --base.rate=0.02 --nobase.average_rotations \
+    --generator.batch_size=6 --generator.rounds=12 --generator.warm_rounds=2 \
+    --generator.pool_size=96
+  run mini_imagenet_all --flagfile=mini_imagenet.flags --methods=prototypes,erdfr --base.rate=0.05 \
+    --base.steps=60 --base.batch_size=32 --nobase.average_rotations --generator.batch_size=16 \
+    --generator.rounds=20 --generator.warm_rounds=2 --generator.pool_size=256
 }
 
 # The remaining presets for a few steps on a few classes, to show that they run.
 smoke() {
-  for preset in cifar100_resnet12 mini_imagenet_resnet12 mini_imagenet_paper cub200_paper; do
+  for preset in mini_imagenet_paper cub200_paper; do
     run "$preset" --flagfile=$preset.flags --protocol.base_classes=2 --protocol.ways=1 \
       --protocol.sessions=1 --base.steps=4 --base.batch_size=4 --nobase.average_rotations \
       --generator.rounds=1 --generator.batch_size=4 --generator.pool_size=8 \

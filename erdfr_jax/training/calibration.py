@@ -10,17 +10,17 @@ from erdfr_jax.training.prototypes import rows_of_means
 from erdfr_jax.training.statistics import Statistics, sample
 
 SAMPLES = 4096
-# The next three are in deviations of the margins.
-# The width of a soft threshold, so that no single shot decides.
-SOFTNESS = 0.15
+# The next four are in deviations of the margins.
+# The widths of soft thresholds. The shots are few, and no single one should decide.
+SAMPLE_SOFTNESS, SHOT_SOFTNESS = 0.15, 0.3
 # What a left-out shot would gain from a head that had trained on as many shots as the real one.
 HANDICAP = 0.15
 # A move of one deviation must gain this much accuracy, over the number of left-out shots.
 CAUTION = 1.5
 # Real old images stray into new classes about this many times as often as samples do.
-PESSIMISM = 1.25
-# Samples have fewer close calls than photos do. Their probabilities under logits this many times
-# as sharp lose as much as photos' accuracy does.
+PESSIMISM = 1.5
+# Samples are classified rightly more often than photos. Their probabilities under logits this many
+# times as sharp are a better guide.
 SHARPNESS = 1.5
 
 
@@ -42,6 +42,11 @@ def margins(scores: np.ndarray, labels: np.ndarray, base_classes: int) -> np.nda
     return np.column_stack([later.max(1) - base.max(1), best == labels]).astype(np.float32)
 
 
+def chances(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """For each sample, the chance that a photo like it is classified rightly."""
+    return softmax(SHARPNESS * logits, axis=1)[np.arange(len(labels)), labels]
+
+
 def closest_calls(base: np.ndarray) -> float:
     """The mean margin of the fifth of the base samples that are nearest to straying."""
     return float(np.sort(base[:, 0])[-len(base) // 5 :].mean())
@@ -58,18 +63,16 @@ def best_offset(
         return start
     deviation = max(later[:, 0].std(), base[:, 0].std(), 1e-6)
     moves = np.linspace(-4, 4, 321)
-
-    def accuracy(side: np.ndarray, sign: int, bonus: float) -> np.ndarray:
-        leads = (side[:, :1] + start) / deviation + bonus + moves
-        return (side[:, 1:] * expit(sign * leads / SOFTNESS)).mean(0)
-
-    old, new = accuracy(base, -1, 0), accuracy(later, 1, HANDICAP)
+    base_leads, later_leads = ((side[:, :1] + start) / deviation + moves for side in (base, later))
+    old = np.mean(base[:, 1:] * expit(-base_leads / SAMPLE_SOFTNESS), 0)
+    new = np.mean(later[:, 1:] * expit((later_leads + HANDICAP) / SHOT_SOFTNESS), 0)
     old *= (old / max(old[0], 1e-9)) ** (PESSIMISM - 1)
     if favour == "overall":
         goal = base_share * old + (1 - base_share) * new
     else:
         goal = 2 * old * new / np.maximum(old + new, 1e-9)
-    return float(start + deviation * moves[np.argmax(goal - CAUTION * moves**2 / len(later))])
+    best = np.argmax(goal - CAUTION * moves**2 / len(later))
+    return float(start + deviation * moves[best])
 
 
 def calibrated(
@@ -94,9 +97,11 @@ def calibrated(
     untrained = np.array(head.rows)
     untrained[base_classes:classes] = rows_of_means(head, statistics.means[base_classes:])
     embeddings, labels = sample(statistics, base_classes, SAMPLES, rng)
-    base, by_prototypes = (
-        margins_without_offset(logits_of(head.replace(rows=rows), embeddings), labels)
-        for rows in (head.rows, untrained)
+    logits = logits_of(head, embeddings)
+    base = margins_without_offset(logits, labels)
+    base[:, 1] = chances(logits[:, :base_classes], labels)
+    by_prototypes = margins_without_offset(
+        logits_of(head.replace(rows=untrained), embeddings), labels
     )
     # Training makes rows timid, since unseen images lie further out than the shots. With no
     # evidence to the contrary, they should claim as much from the base classes as prototypes do.
@@ -110,8 +115,5 @@ def accuracy_lost(
 ) -> float:
     """An estimate, in points, of what a session has cost the classes known before it."""
     embeddings, labels = sample(statistics, int(before.classes), 2 * SAMPLES, rng)
-    first, second = (
-        softmax(SHARPNESS * logits_of(head, embeddings), axis=1)[np.arange(len(labels)), labels]
-        for head in (before, after)
-    )
+    first, second = (chances(logits_of(head, embeddings), labels) for head in (before, after))
     return 100 * float(first.mean() - second.mean())
