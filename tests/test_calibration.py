@@ -79,6 +79,18 @@ def test_without_evidence_timid_rows_claim_what_prototypes_do():
     assert offset(timid) > 0.02
 
 
+def test_a_twin_class_halves_the_worth_of_earlier_left_out_shots():
+    known, head, *_ = two_sessions()
+    known = known.replace(margins=np.array([[0.3, 1], [-0.1, 0]], np.float32))
+
+    def margins_beside(row):
+        rival = head_of(np.concatenate([head.rows[:9], row[None]]), scale=20)
+        return calibration.with_new_rivals(known, rival, 9, np.random.default_rng(0)).margins
+
+    np.testing.assert_allclose(margins_beside(head.rows[8]), [[0.3, 0.5], [-0.1, 0]], atol=1e-4)
+    np.testing.assert_allclose(margins_beside(-head.rows[8]), known.margins, atol=1e-3)
+
+
 @pytest.mark.parametrize("offset", [-1, 0.3, 0.5])
 def test_the_estimated_loss_is_near_the_real_one(offset):
     known, head, embeddings, labels = two_sessions()

@@ -20,6 +20,8 @@ MAX_HELD_OUT = 5000
 SCALES = np.geomspace(2, 128, 37)
 # The least shrinkage of a covariance, times its dimensions over its degrees of freedom.
 LEAST_SHRINKAGE = 1.5
+# However many the images: a direction that no base class uses must not drown the others.
+SHRINKAGE_FLOOR = 0.005
 
 
 def held_out_of_training(labels: np.ndarray, per_class: int) -> np.ndarray:
@@ -48,7 +50,8 @@ def likeliest_shrinkage(
     Backbones differ. One trained briefly hides much in its faint directions, and one trained to
     the end has only noise there. The held-out rows `scored` tell which this one is.
     """
-    least = LEAST_SHRINKAGE * features.shape[1] / max(len(labels) - labels.max() - 1, 1)
+    freedom = max(len(labels) - labels.max() - 1, 1)
+    least = max(float(LEAST_SHRINKAGE * features.shape[1] / freedom), SHRINKAGE_FLOOR)
     if least >= 1 or not len(scored):
         return least
     features = unit(features)

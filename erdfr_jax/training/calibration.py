@@ -7,7 +7,7 @@ from erdfr_jax.config import Favour
 from erdfr_jax.models.head import Head
 from erdfr_jax.training.inference import logits_of
 from erdfr_jax.training.prototypes import rows_of_means
-from erdfr_jax.training.statistics import Statistics, sample
+from erdfr_jax.training.statistics import Statistics, deviations, leaning, sample
 
 SAMPLES = 4096
 # The next four are in deviations of the margins.
@@ -50,6 +50,23 @@ def chances(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
 def closest_calls(base: np.ndarray) -> float:
     """The mean margin of the fifth of the base samples that are nearest to straying."""
     return float(np.sort(base[:, 0])[-len(base) // 5 :].mean())
+
+
+def with_new_rivals(
+    statistics: Statistics, head: Head, known: int, rng: np.random.Generator
+) -> Statistics:
+    """Discounts the stored left-out shots, which were right among only `known` classes.
+
+    The shots are gone, so samples of their classes show how often a newer class takes them.
+    """
+    base_classes = int(statistics.base_classes)
+    if statistics.margins is None or known == base_classes:
+        return statistics
+    labels = np.resize(np.arange(base_classes, known), SAMPLES // 4)
+    embeddings = leaning(statistics, labels, deviations(statistics, len(labels), rng), rng)
+    logits, labels = logits_of(head, embeddings)[:, base_classes:], labels - base_classes
+    kept = chances(logits, labels).sum() / chances(logits[:, : known - base_classes], labels).sum()
+    return statistics.replace(margins=statistics.margins * np.array([[1, kept]], np.float32))
 
 
 def best_offset(

@@ -162,6 +162,7 @@ def teach_frozen(
     classifier = incremental.taught(lesson, {group: x[0] for group, x in params.items()})
     head = jax.device_get(classifier.head)
     statistics = statistics.with_images(shots.embeddings, shots.labels)
+    statistics = calibration.with_new_rivals(statistics, head, int(old.head.classes), rng)
     if calibrating and head.classes > statistics.base_classes:
         left_out = np.flatnonzero((fold >= 0) & (shots.labels >= statistics.base_classes))
         logits = logits[1 + fold[left_out], left_out, : int(head.classes)]
