@@ -38,7 +38,20 @@ RUNS = {
         "Other draws: erdfr, feature replay": "4-*/erdfr*",
         "Other draws: prototypes": "4-*/prototypes*",
     },
-    "validation": {"erdfr, feature replay": "*/erdfr*", "prototypes": "*/prototypes*"},
+    "validation": {
+        "erdfr, feature replay": "1-*/erdfr*",
+        "No mirrored shots": "2-*",
+        "No calibration": "3-*",
+        "Calibration alone, no training on replay": "4-*",
+        "prototypes": "1-*/prototypes*",
+    },
+    "validation_digits": {
+        "erdfr, pixel replay": "*/1-*/erdfr*",
+        "No anchoring": "*/2-*",
+        "No calibration": "*/3-*",
+        "Calibration alone, no training on replay": "*/4-*",
+        "prototypes": "*/1-*/prototypes*",
+    },
     "digits": {name: f"*/{name}*" for name in ("erdfr", "prototypes", "real_replay", "finetune")},
     "ablation_cifar": ABLATION,
     "ablation_digits": ABLATION
@@ -59,11 +72,17 @@ RUNS = {
         "prototypes": "1-*/prototypes*",
         "prototypes without whitening": "3-*",
     },
-    "small_budgets": {
-        f"{preset} {method}": f"{number}-*/{method}*"
-        for number, preset in enumerate(("cifar100", "mini_imagenet"), 1)
-        for method in ("erdfr", "prototypes")
-    },
+}
+# The folders in which erdfr and prototypes ran on the same base models and shots.
+PAIRED = {
+    "cifar100_authors, other draws": "authors/4-draws",
+    "digits": "digits",
+    "cub200, classes 1 to 50": "cub50/1-cub200",
+    "cifar100": "small_budgets/cifar100",
+    "cifar100_resnet12, 20 classes": "small_budgets/cifar100_resnet12",
+    "mini_imagenet, 20 classes": "small_budgets/mini_imagenet",
+    "mini_imagenet, 60 steps": "small_budgets/mini_imagenet_all",
+    "mini_imagenet_resnet12, 10 classes": "small_budgets/mini_imagenet_resnet12",
 }
 
 
@@ -71,17 +90,49 @@ def read(name: str) -> dict[str, Any]:
     return json.loads((RESULTS / name).read_text())
 
 
+def coverage_text(runs: list[summary.Run]) -> str | None:
+    lasts = [run.results["sessions"][-1] for run in runs]
+    if lasts[0]["coverage"] is None:
+        return None
+    return f"{statistics.fmean(x['coverage'] for x in lasts):.0f} of {lasts[0]['old_classes']}"
+
+
 def run_table(name: str) -> Table:
     rows = []
     for title, pattern in RUNS[name].items():
         runs = summary.read_runs(sorted((RESULTS / name).glob(pattern)))
         (row,) = summary.readable_table([summary.Group(title, runs)], published=False)[1]
-        lasts = [run.results["sessions"][-1] for run in runs]
-        covered = lasts[0]["coverage"] is not None and (
-            f"{statistics.fmean(x['coverage'] for x in lasts):.0f} of {lasts[0]['old_classes']}"
-        )
-        rows.append([*row, covered or None])
+        rows.append([*row, coverage_text(runs)])
     return ["", "runs", *summary.MEASURES, "coverage"], rows
+
+
+def paired_table() -> Table:
+    rows = []
+    for title, folder in PAIRED.items():
+        ours, theirs = (
+            summary.read_runs(sorted((RESULTS / folder).rglob(f"{method}-*")))
+            for method in ("erdfr", "prototypes")
+        )
+        gains = [
+            a.results["sessions"][-1]["accuracy"] - b.results["sessions"][-1]["accuracy"]
+            for a, b in zip(ours, theirs, strict=True)
+        ]
+        means = [
+            summary.mean_and_deviation(runs, measure)[0]
+            for runs, measure in ((ours, "first"), (ours, "last"), (theirs, "last"))
+        ]
+        spread = [f"{gain:+.2f}" for gain in (statistics.fmean(gains), min(gains))]
+        rows.append([title, len(gains), *means, *spread, coverage_text(ours)])
+    return [
+        "preset",
+        "runs",
+        "first",
+        "erdfr",
+        "prototypes",
+        "gain",
+        "least gain",
+        "coverage",
+    ], rows
 
 
 def photo_table() -> Table:
@@ -146,6 +197,7 @@ def flag_table() -> str:
 
 def table(name: str) -> str:
     others: dict[str, Callable[[], Table]] = {
+        "paired": paired_table,
         "photos": photo_table,
         "photo_times": photo_time_table,
         "imported": import_table,
