@@ -42,4 +42,6 @@ def __getattr__(name: str) -> Any:
     if name not in MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     importlib.import_module("erdfr_jax.runtime").set_up_jax()
-    return getattr(importlib.import_module(f"erdfr_jax.{MODULES[name]}"), name)
+    # Once it is a global, later uses do not come through here.
+    globals()[name] = getattr(importlib.import_module(f"erdfr_jax.{MODULES[name]}"), name)
+    return globals()[name]

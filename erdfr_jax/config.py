@@ -147,6 +147,10 @@ class IncrementalConfig:
     finetune_rate: float = setting(0.01, "The one rate of --method=finetune.", 0, 10)
     weight_decay: float = setting(0.0, "Weight decay.", 0, 1)
 
+    @property
+    def frozen(self) -> bool:
+        return self.stages == "none"
+
 
 @dataclass(frozen=True)
 class ClusterConfig:
@@ -224,7 +228,7 @@ def check_combination(config: Config) -> None:
         "--generator.space=features needs a frozen backbone: add --incremental.stages=none.": (
             config.method == "erdfr"
             and config.generator.space == "features"
-            and config.incremental.stages != "none"
+            and not config.incremental.frozen
         ),
         "--base.contrast compares views: set --base.views to 2 or more.": (
             base.contrast > 0 and base.views < 2

@@ -37,8 +37,7 @@ def plan_generator(
 
 def generated_images(config: Config, first: bool) -> Replay:
     """The paper's source: trains a generator against the old model, which labels its images."""
-    settings = config.generator
-    frozen = config.incremental.stages == "none"
+    settings, frozen = config.generator, config.incremental.frozen
     wanted = IMAGES_TO_SHOW if frozen else settings.pool_size
 
     def replay(
@@ -90,7 +89,7 @@ def stored_images(config: Config, earlier: list[LabelledImages]) -> Replay:
             [part.images[chosen[i] - starts[i]] for i, part in enumerate(earlier)]
         )
         embeddings, inputs = embeddings_of(state.classifier, images)[repeats], None
-        if config.incremental.stages != "none":
+        if not config.incremental.frozen:
             inputs = jax.device_get(state.classifier.network.prepare(jax.numpy.array(images)))
             inputs = inputs[repeats]
         return state, Pool(embeddings, labels[rows], inputs)

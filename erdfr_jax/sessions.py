@@ -38,8 +38,7 @@ def learn_session(
         return append_prototypes(state, embeddings, shots.labels), None
     if config.method == "finetune":
         config = teaching.as_finetuning(config)
-    frozen = config.incremental.stages == "none"
-    if frozen and config.incremental.mirror and config.augment.flip:
+    if config.incremental.frozen and config.incremental.mirror and config.augment.flip:
         embeddings = (embeddings + embeddings_of(state.classifier, shots.images[:, :, ::-1])) / 2
 
     # 1. Train the generator against the frozen old model, which labels what it generates.
@@ -48,7 +47,7 @@ def learn_session(
     lesson = teaching.plan_lesson(
         state, shots, embeddings, pool, config.incremental, config.favour, rng
     )
-    if frozen:
+    if config.incremental.frozen:
         return teaching.teach_frozen(state, lesson, config, rng), pool
     return teaching.teach_moving(state, lesson, config, rng, loop), pool
 

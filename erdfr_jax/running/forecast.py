@@ -74,7 +74,7 @@ def expected_seconds(
     each = seconds_for(lambda: features_of(network, variables, blank)) / len(blank)
     sessions = len(cut.classes) - max(done, 1)
     moves = config.method == "finetune" or (
-        incremental.stages != "none" and config.method != "prototypes"
+        not incremental.frozen and config.method != "prototypes"
     )
     passes = float(len(cut.test_rows) * (1 + moves * sessions) + (done == 0) * len(cut.rows[0]))
     if moves:

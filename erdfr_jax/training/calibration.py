@@ -7,7 +7,7 @@ from erdfr_jax.config import Favour
 from erdfr_jax.models.head import Head
 from erdfr_jax.training.inference import logits_of
 from erdfr_jax.training.prototypes import rows_of_means
-from erdfr_jax.training.statistics import Statistics, deviations, leaning, sample
+from erdfr_jax.training.statistics import Statistics, sample
 
 SAMPLES = 4096
 # The next four are in deviations of the margins.
@@ -62,8 +62,7 @@ def with_new_rivals(
     base_classes = int(statistics.base_classes)
     if statistics.margins is None or known == base_classes:
         return statistics
-    labels = np.resize(np.arange(base_classes, known), SAMPLES // 4)
-    embeddings = leaning(statistics, labels, deviations(statistics, len(labels), rng), rng)
+    embeddings, labels = sample(statistics, known, SAMPLES // 4, rng, first=base_classes)
     logits, labels = logits_of(head, embeddings)[:, base_classes:], labels - base_classes
     kept = chances(logits, labels).sum() / chances(logits[:, : known - base_classes], labels).sum()
     return statistics.replace(margins=statistics.margins * np.array([[1, kept]], np.float32))

@@ -53,7 +53,7 @@ class IncrementalState(struct.PyTreeNode):
 def moving_params(old: Classifier, config: IncrementalConfig) -> dict[str, Any]:
     """The old model's parameters that train. The others get no gradient and no momentum."""
     params = {"old_rows": old.head.rows} if config.old_rate else {}
-    if config.stages != "none":
+    if not config.frozen:
         prefix = BACKBONES[old.network.backbone].last_stage if config.stages == "last" else ""
         modules = old.variables["params"]
         params["backbone"] = {name: modules[name] for name in modules if name.startswith(prefix)}

@@ -30,10 +30,8 @@ def prototype_rows(
     """Each class's mean embedding. The row of a known class stands in for its earlier images."""
     head = state.classifier.head
     known, index = classes < int(head.classes), np.searchsorted(classes, labels)
-    sums, before = (
-        class_sums(embeddings, index, len(classes)),
-        np.asarray(head.rows)[classes[known]],
-    )
+    sums = class_sums(embeddings, index, len(classes))
+    before = np.asarray(head.rows)[classes[known]]
     rows = rows_of_means(head, sums / np.bincount(index)[:, None].astype(np.float32))
     if state.statistics:
         lengths = np.linalg.norm(state.statistics.means[classes[known]], axis=1)

@@ -136,10 +136,10 @@ def leaning(
 
 
 def sample(
-    statistics: Statistics, classes: int, count: int, rng: np.random.Generator
+    statistics: Statistics, classes: int, count: int, rng: np.random.Generator, first: int = 0
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Embeddings of the first `classes` classes in turn, with Gaussian directions, and labels."""
-    labels = np.arange(count, dtype=np.int32) % classes
+    """Embeddings of `range(first, classes)` in turn, with Gaussian directions, and their labels."""
+    labels = np.resize(np.arange(first, classes, dtype=np.int32), count)
     return leaning(statistics, labels, deviations(statistics, count, rng), rng), labels
 
 

@@ -57,7 +57,7 @@ def plan_lesson(
     rng: np.random.Generator,
 ) -> Lesson:
     old, classes, count = state.classifier, np.unique(shots.labels), len(shots.labels)
-    frozen, batch = config.stages == "none", min(count, MAX_SHOT_BATCH)
+    frozen, batch = config.frozen, min(count, MAX_SHOT_BATCH)
     total, replay, shot_share = max(int(old.head.classes), classes.max() + 1), None, 1.0
     if pool:
         worth = class_worth(state, total, favour)
