@@ -17,13 +17,36 @@ from erdfr_jax.storage.arrays import Arrays, checksum
 log = logging.getLogger(__name__)
 
 
+class OneAtATime(ocp.type_handlers.NumpyHandler):
+    """Finishes with each array before it starts on the next.
+
+    Orbax starts on all at once, and abandons the rest when one fails. They then print tracebacks
+    from their threads, and write into a draft that is being deleted.
+    """
+
+    async def serialize(self, values: Any, infos: Any, args: Any) -> list[Any]:
+        for value, info, options in zip(values, infos, args, strict=True):
+            for write in await super().serialize([value], [info], [options]):
+                write.result()
+        return []
+
+    async def deserialize(self, infos: Any, args: Any) -> list[np.ndarray]:
+        arrays: list[np.ndarray] = []
+        for info, options in zip(infos, args, strict=True):
+            arrays += await super().deserialize([info], [options])
+        return arrays
+
+
 def checkpointer() -> ocp.Checkpointer:
     # Orbax logs a traceback for a failure that it then raises, and that we report in one line.
     logging.getLogger("absl").setLevel(logging.CRITICAL)
     # Every host holds the whole state, so each acts alone and none waits for another.
     me = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
-    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone, use_compression=False)
+    registry = ocp.type_handlers.create_type_handler_registry((np.ndarray, OneAtATime()))
+    handler = ocp.PyTreeCheckpointHandler(
+        multiprocessing_options=alone, use_compression=False, type_handler_registry=registry
+    )
     return ocp.Checkpointer(handler, multiprocessing_options=alone)
 
 
