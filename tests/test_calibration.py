@@ -4,12 +4,14 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.special import log_softmax
 
 from erdfr_jax.config import BaseConfig
 from erdfr_jax.models.classifier import Classifier
 from erdfr_jax.models.head import head_of
 from erdfr_jax.training import calibration, statistics
 from erdfr_jax.training.base_head import (
+    SCALES,
     fit_base_head,
     held_out_of_training,
     likeliest_scale,
@@ -29,6 +31,16 @@ def test_likeliest_scale_recovers_the_true_one():
     cosines = 0.2 * normal(4000, 10)
     labels = (12 * cosines + np.random.default_rng(1).gumbel(size=cosines.shape)).argmax(1)
     assert likeliest_scale(cosines, labels)[0] == pytest.approx(12, rel=0.1)
+
+
+@given(st.floats(0, 1), st.sampled_from([0.01, 0.1, 0.4]), st.integers(1, 40))
+def test_no_scale_is_likelier_than_the_one_found(lead, noise, count):
+    labels = np.arange(count) % 5
+    cosines = noise * normal(count, 5) + lead * np.eye(5, dtype=np.float32)[labels]
+    doubt = 1 / (count + 2)
+    targets = (1 - doubt) * np.eye(5)[labels] + doubt / 5
+    best = max(np.sum(targets * log_softmax(scale * cosines, axis=1)) for scale in SCALES)
+    assert likeliest_scale(cosines, labels)[1] == pytest.approx(best, abs=1e-3)
 
 
 def side(centre, count=4000):
@@ -133,7 +145,8 @@ def test_shrinkage_follows_where_the_classes_differ():
         noise = loud * normal(3000, 32, seed=1)
         noise[held_out] += unseen_noise * normal(1000, 32, seed=2)
         features = 5 + (differences * normal(10, 32))[labels] + noise
-        return likeliest_shrinkage(features, labels, held_out, np.flatnonzero(held_out))
+        scatter = statistics.scatter_of(unit(features[~held_out]), labels[~held_out])
+        return likeliest_shrinkage(scatter, 2990, features[held_out], labels[held_out])
 
     # The faint directions either tell the classes apart, or are quiet only on training images.
     assert shrinkage(0.05, 0) < 0.05
@@ -141,8 +154,9 @@ def test_shrinkage_follows_where_the_classes_differ():
 
 
 def test_few_images_get_more_shrinkage_than_any_choice():
-    labels, none = np.arange(20) % 4, np.zeros(20, bool)
-    assert likeliest_shrinkage(normal(20, 64), labels, none, np.arange(4)) == 6
+    features, labels = normal(20, 64), np.arange(20) % 4
+    scatter = statistics.scatter_of(unit(features), labels)
+    assert likeliest_shrinkage(scatter, 16, features[:4], labels[:4]) == 6
 
 
 def test_margins_tell_the_two_sides_apart():

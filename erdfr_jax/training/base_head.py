@@ -1,5 +1,8 @@
 """Makes the head and the class statistics from the base images' features."""
 
+import bisect
+import functools
+
 import numpy as np
 from scipy.special import log_softmax
 
@@ -8,11 +11,11 @@ from erdfr_jax.data.images import place_in_class
 from erdfr_jax.models.head import Head, head_of
 from erdfr_jax.training.inference import embed_features, logits_of
 from erdfr_jax.training.statistics import (
+    Scatter,
     Statistics,
     class_means,
     measured_statistics,
-    scatter,
-    spectrum,
+    scatter_of,
     unit,
 )
 
@@ -34,48 +37,50 @@ def likeliest_scale(cosines: np.ndarray, labels: np.ndarray) -> tuple[float, flo
     # As in Platt scaling, one imagined mistake keeps a faultless sample from claiming certainty.
     doubt = 1 / (len(labels) + 2)
 
+    @functools.cache
     def likelihood(scale: float) -> float:
         logs = log_softmax(np.float32(scale) * cosines, axis=1)
         return (1 - doubt) * logs[np.arange(len(labels)), labels].sum() + doubt * logs.mean(1).sum()
 
-    best, scale = max((likelihood(scale), scale) for scale in SCALES)
-    return float(scale), float(best)
+    def falls_after(i: int) -> bool:
+        return likelihood(SCALES[i + 1]) < likelihood(SCALES[i])
+
+    # The likelihood is concave in the scale, so it has one peak.
+    scale = SCALES[bisect.bisect_left(range(len(SCALES) - 1), True, key=falls_after)]
+    return float(scale), float(likelihood(scale))
 
 
 def likeliest_shrinkage(
-    features: np.ndarray, labels: np.ndarray, held_out: np.ndarray, scored: np.ndarray
+    scatter: Scatter, freedom: int, unseen: np.ndarray, labels: np.ndarray
 ) -> float:
     """How far whitening shrinks the covariance: as its sampling error needs, or up to halfway.
 
     Backbones differ. One trained briefly hides much in its faint directions, and one trained to
-    the end has only noise there. The held-out rows `scored` tell which this one is.
+    the end has only noise there. The `unseen` features tell which this one is.
     """
-    freedom = max(len(labels) - labels.max() - 1, 1)
-    least = max(float(LEAST_SHRINKAGE * features.shape[1] / freedom), SHRINKAGE_FLOOR)
-    if least >= 1 or not len(scored):
+    least = max(LEAST_SHRINKAGE * len(scatter.axes) / max(freedom, 1), SHRINKAGE_FLOOR)
+    if least >= 1 or not len(unseen):
         return least
-    features = unit(features)
-    means = class_means(features[~held_out], labels[~held_out])
-    values, axes = spectrum(features[~held_out] - means[labels[~held_out]])
-    unseen, rows = ((x - means.mean(0)) @ axes for x in (features[scored], means))
+    centre = scatter.means.mean(0)
+    unseen, rows = ((x - centre) @ scatter.axes for x in (unit(unseen), scatter.means))
 
     def worth(shrinkage: float) -> float:
-        lengths = np.sqrt(values + shrinkage)
+        lengths = np.sqrt(scatter.variances + shrinkage)
         cosines = unit(unseen / lengths) @ unit(rows / lengths).T
         # The second term settles a near tie, as when every held-out image is easy.
-        return likeliest_scale(cosines, labels[scored])[1] - np.log(shrinkage)
+        return likeliest_scale(cosines, labels)[1] - np.log(shrinkage)
 
     return float(max(np.geomspace(least, 1, 5), key=worth))
 
 
-def prototype_head(features: np.ndarray, labels: np.ndarray, shrinkage: float | None) -> Head:
-    """Given a shrinkage, the head centres and whitens."""
+def prototype_head(
+    features: np.ndarray, labels: np.ndarray, scatter: Scatter | None, shrinkage: float
+) -> Head:
+    """Given the scatter of the unit features, the head centres and whitens."""
     features = unit(features)
-    means = class_means(features, labels)
-    head = head_of(means)
-    if shrinkage:
-        whitening = scatter(features - means[labels], shrinkage, power=-0.5)
-        head = head.replace(centre=means.mean(0), whitening=whitening)
+    head = head_of(class_means(features, labels) if scatter is None else scatter.means)
+    if scatter:
+        head = head.replace(centre=scatter.means.mean(0), whitening=scatter.power(-0.5, shrinkage))
     return head.replace(rows=unit(class_means(embed_features(head, features), labels)))
 
 
@@ -90,21 +95,25 @@ def fit_base_head(
     if not held_out.any():
         held_out = place_in_class(labels) % 5 == 1
     scored = np.flatnonzero(held_out)[:: 1 + held_out.sum() // (MAX_HELD_OUT + 1)]
-    whiten = config.whiten and trained_rows is None
-    shrinkage = likeliest_shrinkage(features, labels, held_out, scored) if whiten else None
+    trial_scatter, whole_scatter, shrinkage = None, None, 0.0
+    if config.whiten and trained_rows is None:
+        trial_scatter = scatter_of(unit(features[~held_out]), labels[~held_out])
+        whole_scatter = scatter_of(unit(features), labels)
+        freedom = len(labels) - len(whole_scatter.means)
+        shrinkage = likeliest_shrinkage(trial_scatter, freedom, features[scored], labels[scored])
 
-    def fit(rows: np.ndarray | slice) -> tuple[Head, np.ndarray]:
+    def fit(rows: np.ndarray | slice, scatter: Scatter | None) -> tuple[Head, np.ndarray]:
         if trained_rows is None:
-            head = prototype_head(features[rows], labels[rows], shrinkage)
+            head = prototype_head(features[rows], labels[rows], scatter, shrinkage)
         else:
             head = head_of(trained_rows)
         return head, embed_features(head, features)
 
     scale, cosines = config.scale, np.empty(0)
     if len(scored):
-        trial, embeddings = fit(~held_out)
+        trial, embeddings = fit(~held_out, trial_scatter)
         means = unit(class_means(embeddings[~held_out], labels[~held_out]))
         cosines = np.sum(embeddings[scored] * means[labels[scored]], 1)
         scale = likeliest_scale(logits_of(trial, embeddings[scored]), labels[scored])[0]
-    head, embeddings = fit(slice(None))
+    head, embeddings = fit(slice(None), whole_scatter)
     return head.replace(scale=np.float32(scale)), measured_statistics(embeddings, labels, cosines)

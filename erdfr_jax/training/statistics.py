@@ -1,6 +1,6 @@
 """What a model remembers of its classes in place of their images, and samples drawn from it."""
 
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from flax import struct
@@ -51,35 +51,43 @@ def class_means(vectors: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return class_sums(vectors, labels, len(counts)) / counts[:, None]
 
 
-def spectrum(residuals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The variances along the residuals' principal axes, over their mean, and those axes."""
+class Scatter(NamedTuple):
+    """How vectors lie about the means of their classes."""
+
+    means: np.ndarray
+    variances: np.ndarray  # Along each principal axis, over their mean.
+    axes: np.ndarray
+
+    def power(self, exponent: float, shrinkage: float) -> np.ndarray:
+        """A power of the covariance, shrunk towards the identity. Its scale is arbitrary.
+
+        The result is symmetric, so it does not hang on the signs that `eigh` happens to choose.
+        """
+        shrunk = self.variances + shrinkage
+        return (self.axes * (shrunk / shrunk.mean()) ** exponent) @ self.axes.T
+
+
+def scatter_of(vectors: np.ndarray, labels: np.ndarray) -> Scatter:
+    means = class_means(vectors, labels)
+    residuals = vectors - means[labels]
     values, axes = np.linalg.eigh((residuals.T @ residuals).astype(np.float64))
-    return (values.clip(0) / max(values.mean(), 1e-9)).astype(np.float32), axes.astype(np.float32)
-
-
-def scatter(residuals: np.ndarray, shrinkage: float, power: float) -> np.ndarray:
-    """A power of the residuals' covariance, shrunk towards the identity. Its scale is arbitrary.
-
-    The result is symmetric, so it does not hang on the signs that `eigh` happens to choose.
-    """
-    values, axes = spectrum(residuals)
-    values += shrinkage
-    return (axes * (values / values.mean()) ** power) @ axes.T
+    variances = values.clip(0) / max(values.mean(), 1e-9)
+    return Scatter(means, variances.astype(np.float32), axes.astype(np.float32))
 
 
 def measured_statistics(
     embeddings: np.ndarray, labels: np.ndarray, held_out_cosines: np.ndarray
 ) -> Statistics:
-    means = class_means(embeddings, labels)
-    freedom = len(labels) - len(means)
+    scatter = scatter_of(embeddings, labels)
+    freedom = len(labels) - len(scatter.means)
     cosines = np.quantile(held_out_cosines, QUANTILES) if len(held_out_cosines) else ASSUMED_COSINES
     return Statistics(
-        means=means,
+        means=scatter.means,
         counts=np.bincount(labels).astype(np.float32),
-        noise=scatter(embeddings - means[labels], shrinkage=10 / (freedom + 1), power=0.5),
+        noise=scatter.power(0.5, shrinkage=10 / (freedom + 1)),
         cosines=cosines.clip(-1, 1).astype(np.float32),
         radius=np.float32(1),
-        base_classes=np.int32(len(means)),
+        base_classes=np.int32(len(scatter.means)),
         offset=np.float32(0),
     )
 
@@ -107,7 +115,7 @@ def statistics_from_rows(head: Head, radius: float = 1.0) -> Statistics:
     return Statistics(
         means=directions * np.float32(radius) * cosines.mean(),
         counts=np.full(classes, ASSUMED_COUNT, np.float32),
-        noise=scatter(directions - directions.mean(0), shrinkage=1, power=0.5),
+        noise=scatter_of(directions, np.zeros(classes, np.int32)).power(0.5, shrinkage=1),
         cosines=cosines,
         radius=np.float32(radius),
         base_classes=np.int32(classes),
