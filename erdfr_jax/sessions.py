@@ -16,7 +16,6 @@ from erdfr_jax.training.base import base_stage
 from erdfr_jax.training.base_head import fit_base_head, held_out_of_training
 from erdfr_jax.training.calibration import with_offset
 from erdfr_jax.training.inference import Progress, embeddings_of, features_of
-from erdfr_jax.training.prototypes import append_prototypes
 from erdfr_jax.training.stage import Loop, Stage
 from erdfr_jax.training.state import Pool, SessionState
 from erdfr_jax.training.statistics import class_means, unit
@@ -35,7 +34,7 @@ def learn_session(
     state = ready_for(state, shots.labels.max() + 1, config)
     embeddings = embeddings_of(state.classifier, shots.images, progress)
     if config.method == "prototypes":
-        return append_prototypes(state, embeddings, shots.labels), None
+        return teaching.teach_prototypes(state, embeddings, shots.labels, rng), None
     if config.method == "finetune":
         config = teaching.as_finetuning(config)
     if config.incremental.frozen and config.incremental.mirror and config.augment.flip:

@@ -9,7 +9,7 @@ from scipy.special import log_softmax
 from erdfr_jax.config import BaseConfig
 from erdfr_jax.models.classifier import Classifier
 from erdfr_jax.models.head import head_of
-from erdfr_jax.training import calibration, statistics
+from erdfr_jax.training import calibration, statistics, teaching
 from erdfr_jax.training.base_head import (
     SCALES,
     fit_base_head,
@@ -101,6 +101,16 @@ def test_a_twin_class_halves_the_worth_of_earlier_left_out_shots():
 
     np.testing.assert_allclose(margins_beside(head.rows[8]), [[0.3, 0.5], [-0.1, 0]], atol=1e-4)
     np.testing.assert_allclose(margins_beside(-head.rows[8]), known.margins, atol=1e-3)
+
+
+def test_a_class_added_as_a_prototype_is_a_rival_too():
+    known, head, embeddings, labels = two_sessions()
+    known = known.replace(margins=np.array([[0.3, 1]], np.float32))
+    state = SessionState(Classifier({}, head.with_room_for(11), None), known)
+    twins = embeddings[labels == 9]
+    taught = teaching.teach_prototypes(state, twins, np.full(50, 10), np.random.default_rng(0))
+    # One of the two later classes now loses half of its images.
+    np.testing.assert_allclose(taught.statistics.margins, [[0.3, 0.75]], atol=0.02)
 
 
 @pytest.mark.parametrize("offset", [-1, 0.3, 0.5])

@@ -39,15 +39,3 @@ def prototype_rows(
     length = 1 if head.cosine else np.linalg.norm(before, axis=1, keepdims=True)
     rows[known] = unit(sums[known]) * length
     return rows
-
-
-def append_prototypes(
-    state: SessionState, embeddings: np.ndarray, labels: np.ndarray
-) -> SessionState:
-    """The `prototypes` baseline: no training, no replay and no calibration."""
-    head, classes = state.classifier.head, np.unique(labels)
-    rows = np.array(head.rows)
-    rows[classes] = prototype_rows(state, classes, embeddings, labels)
-    head = head.replace(rows=rows, classes=np.int32(max(head.classes, classes.max() + 1)))
-    statistics = state.statistics and state.statistics.with_images(embeddings, labels)
-    return state.replace(classifier=state.classifier.replace(head=head), statistics=statistics)

@@ -173,6 +173,21 @@ def teach_frozen(
     return state.replace(classifier=classifier.replace(head=head), statistics=statistics)
 
 
+def teach_prototypes(
+    state: SessionState, embeddings: np.ndarray, labels: np.ndarray, rng: np.random.Generator
+) -> SessionState:
+    """The `prototypes` baseline: no training, no replay and no calibration."""
+    old, classes = state.classifier.head, np.unique(labels)
+    rows = np.array(old.rows)
+    rows[classes] = prototype_rows(state, classes, embeddings, labels)
+    head = old.replace(rows=rows, classes=np.int32(max(old.classes, classes.max() + 1)))
+    if statistics := state.statistics:
+        # A later session may calibrate with the left-out shots of an earlier one.
+        statistics = statistics.with_images(embeddings, labels)
+        statistics = calibration.with_new_rivals(statistics, head, int(old.classes), rng)
+    return state.replace(classifier=state.classifier.replace(head=head), statistics=statistics)
+
+
 def as_finetuning(config: Config) -> Config:
     """The `finetune` baseline: everything trains, at one rate, on the new images alone."""
     rate = config.incremental.finetune_rate
