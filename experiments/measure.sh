@@ -56,7 +56,10 @@ digits() {
 
 # Base training in small, on training images alone: CIFAR-100's first 20 classes at 16 px, with 150
 # images a class to train on and the other 350 to score on.
-base_recipe() {
+PROXY=(--flagfile=cifar100.flags --dataset=folder --data_dir="$RUNS/proxy" --image_size=16
+  --augment.shift=2 --protocol.base_classes=10 --protocol.sessions=2 --method=prototypes
+  --draws=0,1,2,3,4 --base.batch_size=64 --base.rate=0.1)
+write_proxy() {
   python - "$DATA" "$RUNS/proxy" <<'EOF'
 import sys
 from pathlib import Path
@@ -70,10 +73,11 @@ for label in range(20):
         folder.mkdir(parents=True, exist_ok=True)
         Image.fromarray(image).save(folder / f"{i}.png")
 EOF
-  local flags=(--flagfile=cifar100.flags --dataset=folder --data_dir="$RUNS/proxy" --image_size=16
-    --augment.shift=2 --noaugment.policy --nobase.average_weights
-    --protocol.base_classes=10 --protocol.sessions=2
-    --method=prototypes --draws=0,1,2,3,4 --base.steps=1200 --base.batch_size=64 --base.rate=0.1)
+}
+
+base_recipe() {
+  write_proxy
+  local flags=("${PROXY[@]}" --base.steps=1200 --noaugment.policy --nobase.average_weights)
   local turned=--base_weights="$RUNS/$table/rot/prototypes-seed0-draw0"
   run rot "${flags[@]}"
   run rot_noavg "${flags[@]}" "$turned" --nobase.average_rotations
@@ -85,6 +89,15 @@ EOF
   run views3 "${flags[@]}" --base.views=3 --base.batch_size=43
   run plain "${flags[@]}" --base.views=1 --base.contrast=0 --base.spread=0 --base.batch_size=128 \
     --base.scale=16
+}
+
+# The whole recipe, trained three times as long. Both runs of a seed take the same steps.
+averaging() {
+  write_proxy
+  for seed in 0 1 2; do
+    run "on/seed$seed" "${PROXY[@]}" --base.steps=3600 --seed=$seed
+    run "off/seed$seed" "${PROXY[@]}" --base.steps=3600 --seed=$seed --nobase.average_weights
+  done
 }
 
 # The published method with each of its parts taken away in turn.

@@ -66,6 +66,11 @@ RUNS = {
         "Spread, half-turn classes, averaged over turns": "rot",
         "The same without whitening": "rot_nowhite",
     },
+    "averaging": {
+        f"Seed {seed}, {title}": f"{folder}/seed{seed}"
+        for seed in range(3)
+        for title, folder in (("last weights", "off"), ("averaged weights", "on"))
+    },
     "cub50": {
         "erdfr, pixel replay": "1-*/erdfr*",
         "erdfr, feature replay": "2-*",
