@@ -68,10 +68,10 @@ def test_more_shots_move_the_offset_further():
     assert 0 == offsets[0] < offsets[1] < offsets[2]
 
 
-def two_sessions(width=16):
+def two_sessions():
     """The statistics of eight base classes and two later ones, and a head of their prototypes."""
     labels = np.arange(500) % 10
-    embeddings = unit(unit(normal(10, width))[labels] + 0.2 * normal(500, width, seed=1))
+    embeddings = unit(unit(normal(10, 16))[labels] + 0.2 * normal(500, 16, seed=1))
     cosines = np.sum(embeddings * unit(statistics.class_means(embeddings, labels))[labels], 1)
     known = statistics.measured_statistics(embeddings, labels, cosines)
     return known.replace(base_classes=8), head_of(unit(known.means), scale=20), embeddings, labels

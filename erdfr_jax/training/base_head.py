@@ -78,7 +78,7 @@ def prototype_head(
 ) -> Head:
     """Given the scatter of the unit features, the head centres and whitens."""
     features = unit(features)
-    head = head_of(class_means(features, labels) if scatter is None else scatter.means)
+    head = head_of(np.zeros((labels.max() + 1, features.shape[1])))
     if scatter:
         head = head.replace(centre=scatter.means.mean(0), whitening=scatter.power(-0.5, shrinkage))
     return head.replace(rows=unit(class_means(embed_features(head, features), labels)))

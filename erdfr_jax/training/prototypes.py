@@ -4,7 +4,7 @@ import numpy as np
 
 from erdfr_jax.models.head import Head, padded
 from erdfr_jax.training.state import SessionState
-from erdfr_jax.training.statistics import class_sums, unit, usual_lead
+from erdfr_jax.training.statistics import class_means, class_sums, unit, usual_lead
 
 # Shots lie closer to their own mean than unseen images do, so they start with a larger lead.
 SHOT_LEAD = 1.5
@@ -32,7 +32,7 @@ def prototype_rows(
     known, index = classes < int(head.classes), np.searchsorted(classes, labels)
     sums = class_sums(embeddings, index, len(classes))
     before = np.asarray(head.rows)[classes[known]]
-    rows = rows_of_means(head, sums / np.bincount(index)[:, None].astype(np.float32))
+    rows = rows_of_means(head, class_means(embeddings, index))
     if state.statistics:
         lengths = np.linalg.norm(state.statistics.means[classes[known]], axis=1)
         sums[known] += unit(before) * (lengths * earlier_counts(state, classes)[known])[:, None]
