@@ -37,10 +37,23 @@ def atomically(target: Path) -> Iterator[Path]:
             raise
 
 
+def discard(path: Path) -> None:
+    """Deletes a file or folder, emptied first: Google Drive's bin counts against its quota."""
+    is_folder = path.is_dir() and not path.is_symlink()
+    for file in path.rglob("*") if is_folder else [path]:
+        # A second name for the file may be somebody's backup.
+        if file.is_file() and not file.is_symlink() and file.stat().st_nlink == 1:
+            os.truncate(file, 0)
+    if is_folder:
+        shutil.rmtree(path)
+    else:
+        path.unlink()
+
+
 def remove_leftovers(folder: Path) -> None:
     """Deletes the drafts of a killed process. Only for a folder that the caller has locked."""
     for leftover in folder.glob(f"{SCRATCH}*"):
-        shutil.rmtree(leftover)
+        discard(leftover)
 
 
 def write_json(path: Path, value: Any) -> None:

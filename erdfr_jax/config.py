@@ -171,6 +171,9 @@ class Config:
         "What calibration aims at: overall accuracy, or the harmonic mean of base and novel "
         "accuracy. There is none with `none`, or when the backbone moves.",
     )
+    quick: bool = setting(
+        False, "Cut every budget that you did not set yourself, for a first look. Results say so."
+    )
     seed: int = setting(0, "Seed of all training randomness.", 0, MAX_SEED)
     backbone: BackboneName = setting("small", "The network.")
     pretrained: str | None = setting(
@@ -185,9 +188,12 @@ class Config:
         None, "Skip base training: a safetensors or .pth file, or an earlier run's workdir."
     )
     precision: Literal["float32", "bfloat16"] | None = setting(
-        None, "Of activations. Auto: bfloat16 on accelerators, float32 on the CPU."
+        None, "Of activations and products. Auto: bfloat16 on accelerators that have it."
     )
     data_dir: str = setting("data", "Folder of the datasets and index_list/.")
+    download_dir: str | None = setting(
+        None, "Folder that keeps downloaded archives and lists. Auto: --data_dir."
+    )
     mirror: str | None = setting(None, "Base URL to download from in place of the usual hosts.")
     workdir: str | None = setting(
         None, "Folder of everything the run writes. Auto: runs/PRESET-METHOD-seedSEED."
@@ -209,12 +215,23 @@ class Config:
 
 # These say where and how a run executes. They change no result, so a run may resume under others.
 OPERATIONAL = (
-    *("data_dir", "mirror", "workdir", "checkpoint_seconds", "stream", "cluster."),
+    *("data_dir", "download_dir", "mirror", "workdir", "checkpoint_seconds", "stream", "cluster."),
     *("seeds", "draws", "methods"),
 )
 # The flags that `erdfr train` and `erdfr learn` take.
 TRAIN_FLAGS = ("seed", "backbone", "pretrained", "image_size", "precision", "augment.", "base.")
 LEARN_FLAGS = ("seed", "method", "favour", "precision", "augment.", "generator.", "incremental.")
+
+
+def quick_budgets(config: Config) -> dict[str, int]:
+    """The most that `--quick` leaves of each budget. Work on cached features is quick already."""
+    budgets = {"base.steps": 40, "base.batch_size": 16, "generator.batch_size": 8}
+    budgets |= {"generator.rounds": 12, "generator.warm_rounds": 2}
+    if config.generator.space == "pixels" or config.method == "real_replay":
+        budgets["generator.pool_size"] = 128
+    if not config.incremental.frozen or config.method == "finetune":
+        budgets |= {"incremental.steps": 10, "incremental.replay_size": 8}
+    return budgets
 
 
 def check_combination(config: Config) -> None:

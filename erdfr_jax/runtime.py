@@ -4,6 +4,8 @@ import os
 from importlib import metadata
 from pathlib import Path
 
+from erdfr_jax.paths import local_path
+
 # XLA's Eigen convolutions are up to 1.8 times as fast as its newer default on narrow layers.
 # An XLA that lacks a flag aborts, so this one goes only to the releases it was tried on.
 CPU_FLAG = "--xla_cpu_experimental_ynn_fusion_type"
@@ -13,7 +15,7 @@ TRIED_ON = ("0.10.",)
 def cache_folder() -> Path:
     """Holds compiled programs and decoded benchmarks. All of it can be deleted."""
     usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "erdfr-jax"
-    return Path(os.environ.get("ERDFR_CACHE") or usual)
+    return local_path(os.environ.get("ERDFR_CACHE") or usual)
 
 
 def set_up_jax() -> None:

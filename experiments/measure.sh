@@ -65,8 +65,9 @@ import sys
 from pathlib import Path
 from PIL import Image
 from erdfr_jax.data.cifar import read_cifar100
+from erdfr_jax.data.download import Store
 
-train = read_cifar100(Path(sys.argv[1]), None).train
+train = read_cifar100(Store(Path(sys.argv[1]), Path(sys.argv[1]))).train
 for label in range(20):
     for i, image in enumerate(train.load((train.labels == label).nonzero()[0])):
         folder = Path(sys.argv[2], "train" if i < 150 else "test", str(label))

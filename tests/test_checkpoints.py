@@ -66,3 +66,14 @@ def test_a_failed_load_prints_nothing(tmp_path):
     done = in_a_process(FAILING_LOADS, tmp_path)
     assert done.stdout, "no file was large enough to damage"
     assert "Traceback" not in done.stderr
+
+
+def test_an_old_checkpoint_is_emptied_before_it_is_deleted_but_its_backup_is_not(tmp_path):
+    saved(tmp_path / "run")
+    *_, kept, binned = sorted((tmp_path / "run").rglob("d/*"), key=lambda x: x.stat().st_size)
+    (tmp_path / "backup").hardlink_to(kept)
+    # An open file outlives its deletion, as one in Drive's bin does.
+    with binned.open("rb") as file:
+        saved(tmp_path / "run")
+        assert not file.read()
+    assert (tmp_path / "backup").stat().st_size

@@ -21,7 +21,30 @@ from erdfr_jax.models.backbones import variable_shapes
 from erdfr_jax.models.layers import random_variables
 from erdfr_jax.models.torch_names import to_torch
 
-pytest.importorskip("tensorflow_datasets")
+
+class Mirror(http.server.SimpleHTTPRequestHandler):
+    """Serves ranges. The server's `faults` say how each of its next answers goes wrong."""
+
+    def do_GET(self):
+        path = Path(self.translate_path(self.path))
+        fault = self.server.faults.pop(0) if self.server.faults else None
+        start = int(self.headers.get("Range", "bytes=0-")[6:-1])
+        self.server.starts.append(start)
+        if fault == "busy" or not path.is_file():
+            return self.send_error(503 if fault else 404)
+        start = 0 if fault == "no ranges" else start
+        data = path.read_bytes()[start:]
+        self.send_response(206 if start else 200)
+        if fault != "cut, no length":
+            self.send_header("Content-Length", str(len(data)))
+        self.end_headers()
+        self.wfile.write(data[: 2**17] if fault in ("cut", "cut, no length", "stall") else data)
+        if fault == "stall":
+            self.rfile.read(1)  # Until the client gives up.
+        return None
+
+    def log_message(self, *_):
+        pass
 
 
 @pytest.fixture
@@ -29,8 +52,10 @@ def publish(tmp_path, monkeypatch):
     """Returns a function that makes the files in ./server the ones that are expected."""
     root, names = tmp_path / "server", download.remotes()
     root.mkdir()
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=root)
+    handler = functools.partial(Mirror, directory=root)
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler)
+    server.faults, server.starts = [], []
+    monkeypatch.setattr(download, "FIRST_PAUSE_SECONDS", 0)
     threading.Thread(target=server.serve_forever, daemon=True).start()
     url = f"http://127.0.0.1:{server.server_port}"
 
@@ -43,6 +68,7 @@ def publish(tmp_path, monkeypatch):
         monkeypatch.setattr(download, "remotes", lambda: remotes)
         return url
 
+    call.server = server
     yield call
     server.shutdown()
     server.server_close()
@@ -65,11 +91,52 @@ def test_cifar_and_its_lists_come_from_a_mirror(publish):
     assert len(list(Path("data/index_list/cifar100").iterdir())) == 9
 
 
+def fetch_archive():
+    store = download.Store(Path("data"), Path("drive"))
+    (path,) = download.ensure_files(["cifar-100-binary.tar.gz"], store)
+    assert path.read_bytes() == Path("server/cifar-100-binary.tar.gz").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("faults", "starts"),
+    [
+        (["cut"] * 7, range(8)),
+        (["cut, no length", "busy"], [0, 1, 1]),
+        (["stall"], [0, 1]),
+        (["cut", "no ranges"], [0, 1]),
+    ],
+)
+def test_a_broken_download_goes_on_from_where_it_broke(publish, monkeypatch, faults, starts):
+    publish_cifar(publish)
+    monkeypatch.setattr(download, "TIMEOUT_SECONDS", 2)
+    publish.server.faults += faults
+    fetch_archive()
+    assert publish.server.starts == [2**17 * start for start in starts]
+
+
+def test_the_next_command_resumes_a_download_that_was_given_up(publish):
+    publish_cifar(publish)
+    publish.server.faults += ["cut"] + ["busy"] * download.ATTEMPTS
+    with pytest.raises(UserError, match=r"503.*goes on from"):
+        fetch_archive()
+    fetch_archive()
+    assert publish.server.starts[-1] == 2**17
+
+
+def test_a_new_machine_unpacks_kept_downloads_and_fetches_nothing(publish):
+    publish_cifar(publish)
+    for folder in ("first", "second"):
+        publish.server.starts.clear()
+        config = config_of("--dataset=cifar100", f"--data_dir={folder}", "--download_dir=drive")
+        assert cut(read_dataset(config, None), config).standard
+    assert not publish.server.starts
+
+
 def test_a_wrong_checksum_or_missing_file_leaves_nothing(publish, refused):
     publish_cifar(publish)
     archive = Path("server/cifar-100-binary.tar.gz")
     archive.write_bytes(archive.read_bytes()[::-1])
-    assert "Checksum" in refused("run", "--dataset=cifar100")
+    assert "checksum" in refused("run", "--dataset=cifar100")
     archive.unlink()
     assert "404" in refused("run", "--dataset=cifar100")
     assert {path.name for path in Path("data").iterdir()} <= {".lock"}
@@ -124,7 +191,7 @@ def test_cub200_with_no_other_flag_fetches_forecasts_and_starts(publish, monkeyp
     weights = to_torch(random_variables(variable_shapes("resnet18"), np.random.default_rng(0)))
     monkeypatch.setattr(starting, "read_weights", lambda _: weights)
     monkeypatch.setattr(forecast, "compile_ahead", lambda *_: [])
-    monkeypatch.setattr(forecast, "seconds_for", lambda _: 1.0)
+    monkeypatch.setattr(forecast, "seconds_for", lambda _: 5.0)
     monkeypatch.setattr(
         inference, "pmapped", lambda *_, size, **__: lambda *_: np.ones((size, 512))
     )
@@ -137,4 +204,5 @@ def test_cub200_with_no_other_flag_fetches_forecasts_and_starts(publish, monkeyp
     said = capsys.readouterr().err
     assert "100 base classes, then 10 sessions of 10-way 5-shot (standard lists)" in said
     assert "Expected time on 1 x cpu: about" in said
+    assert "add --quick" in said
     assert "reached base on 500 images" in said

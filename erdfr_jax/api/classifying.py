@@ -12,8 +12,9 @@ from erdfr_jax import metrics
 from erdfr_jax.data.folders import class_folders, labelled_paths, photos_in
 from erdfr_jax.data.photos import CHUNK, decode_each
 from erdfr_jax.errors import UserError, first_few
+from erdfr_jax.paths import PathLike, local_path
 from erdfr_jax.reporting.progress import counting
-from erdfr_jax.storage.model_folder import Model, PathLike
+from erdfr_jax.storage.model_folder import Model
 from erdfr_jax.training.inference import embeddings_of, logits_of
 from erdfr_jax.training.parallel import replicate
 
@@ -79,7 +80,7 @@ def predict(
         raise UserError(f"top must be 1 or more, not {top}.")
     files: list[Path] = []
     for item in [paths] if isinstance(paths, str | os.PathLike) else paths:
-        path = Path(item).expanduser()
+        path = local_path(item)
         found = list(photos_in(path)) if path.is_dir() else [path]
         if not found:
             on_error(UserError(f"{path} holds no photos"))
@@ -95,7 +96,7 @@ def predict(
 
 def evaluate(model: Model, photos: PathLike) -> Evaluation:
     """Scores the model, among all its classes, on a folder with one folder for each class."""
-    found, known = class_folders(Path(photos).expanduser()), set(model.class_names)
+    found, known = class_folders(local_path(photos)), set(model.class_names)
     classes = {name: paths for name, paths in found.items() if name in known}
     if not classes:
         raise UserError(

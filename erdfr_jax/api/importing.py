@@ -16,8 +16,9 @@ from erdfr_jax.models.head import head_of
 from erdfr_jax.models.moments import feature_moments
 from erdfr_jax.models.resnet import ResNet
 from erdfr_jax.models.torch_names import from_torch
+from erdfr_jax.paths import PathLike, local_path
 from erdfr_jax.preprocessing import Preprocessing
-from erdfr_jax.storage.model_folder import Model, PathLike, event
+from erdfr_jax.storage.model_folder import Model, event
 from erdfr_jax.storage.weights import hub_file, is_hub_name, read_weights
 from erdfr_jax.text import numbered_lines
 from erdfr_jax.training.state import SessionState
@@ -71,7 +72,7 @@ def names_of(classes: PathLike | Sequence[str] | None, config: Mapping[str, Any]
     if classes is None:
         raise UserError("Name the classes: add --classes=FILE, one a line, or --classes=imagenet.")
     if isinstance(classes, str | os.PathLike):
-        return [line for _, line in numbered_lines(Path(classes).expanduser())]
+        return [line for _, line in numbered_lines(local_path(classes))]
     return list(classes)
 
 
@@ -90,6 +91,7 @@ def import_classifier(
 
     `classes` is a list of names, a text file of them, or "imagenet".
     """
+    local_path(source)
     name = os.path.expanduser(source)  # noqa: PTH111 (a hub name must stay text)
     weights = read_weights(name)
     config = hub_config(name) if is_hub_name(name) else {}

@@ -14,9 +14,10 @@ from erdfr_jax.config import LEARN_FLAGS, TRAIN_FLAGS, Favour
 from erdfr_jax.data.folders import class_folders, decoded_classes
 from erdfr_jax.errors import UserError
 from erdfr_jax.flagfiles import photo_config
+from erdfr_jax.paths import PathLike, local_path
 from erdfr_jax.reporting.progress import counting, loop_with_progress
 from erdfr_jax.starting import pretrained_source, untrained_start
-from erdfr_jax.storage.model_folder import Model, PathLike, event
+from erdfr_jax.storage.model_folder import Model, event
 from erdfr_jax.training.calibration import accuracy_lost
 from erdfr_jax.training.state import SessionState
 from erdfr_jax.training.statistics import statistics_from_rows, unit
@@ -48,7 +49,7 @@ def train(
     `settings` holds flags of `erdfr train` by name, such as `{"base.steps": 300}`.
     """
     config = photo_config({**(settings or {}), **given(backbone=backbone)}, TRAIN_FLAGS)
-    classes = class_folders(Path(photos).expanduser())
+    classes = class_folders(local_path(photos))
     if len(classes) < 2:
         raise UserError(f"{photos} holds one class folder, and a classifier needs two or more.")
     start = untrained_start(config)
@@ -75,7 +76,7 @@ def learn(
     `settings` holds flags of `erdfr learn` by name, such as `{"generator.space": "pixels"}`.
     """
     config = photo_config({**(settings or {}), **given(favour=favour)}, LEARN_FLAGS)
-    classes = class_folders(Path(photos).expanduser())
+    classes = class_folders(local_path(photos))
     added = new_names(list(classes), model.class_names)
     names, old = model.class_names + added, with_statistics(model.state, config.precision)
     shots = decoded_classes(classes, names, old.classifier.network.preprocessing)

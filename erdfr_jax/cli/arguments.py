@@ -14,6 +14,7 @@ from erdfr_jax.cli.run import run
 from erdfr_jax.config import LEARN_FLAGS, TRAIN_FLAGS, Config
 from erdfr_jax.errors import UserError
 from erdfr_jax.flagfiles import config_from, preset_names, read_flags
+from erdfr_jax.paths import local_path
 
 SUMMARIES = {
     "run": "Run a benchmark: the base session, then every incremental one.",
@@ -45,7 +46,7 @@ def flag_help(config: Config, prefixes: tuple[str, ...] | None = None) -> str:
 def path(text: str) -> Path:
     if not text:
         raise argparse.ArgumentTypeError("the path is empty")
-    return Path(text).expanduser()
+    return local_path(text)
 
 
 def positive(text: str) -> int:

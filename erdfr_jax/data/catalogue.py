@@ -7,6 +7,7 @@ from erdfr_jax.config import Config
 from erdfr_jax.data.cifar import read_cifar100
 from erdfr_jax.data.cub import read_cub200
 from erdfr_jax.data.digits import read_digits
+from erdfr_jax.data.download import store_of
 from erdfr_jax.data.folders import read_folder
 from erdfr_jax.data.images import Dataset
 from erdfr_jax.data.mini_imagenet import read_mini_imagenet
@@ -39,9 +40,9 @@ def read_dataset(config: Config, preprocessing: Preprocessing) -> Dataset:
         case "digits":
             return read_digits()
         case "cifar100":
-            return read_cifar100(data_dir, config.mirror)
+            return read_cifar100(store_of(config))
         case "cub200":
-            return read_cub200(data_dir, config.mirror, preprocessing)
+            return read_cub200(store_of(config), preprocessing)
         case "mini_imagenet":
             return read_mini_imagenet(data_dir, preprocessing)
         case "folder":

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from erdfr_jax.data.download import ensure_folder, required
+from erdfr_jax.data.download import Store, ensure_folder, required
 from erdfr_jax.data.images import Dataset, Split
 from erdfr_jax.errors import UserError
 from erdfr_jax.pickles import load_pickle
@@ -33,11 +33,11 @@ def python_split(path: Path) -> Split:
     return split_of(batch["data"], np.array(batch["fine_labels"]))
 
 
-def read_cifar100(data_dir: Path, mirror: str | None) -> Dataset:
-    root = data_dir / "cifar-100-python"
-    if root.is_dir() and not (data_dir / "cifar-100-binary").is_dir():
+def read_cifar100(store: Store) -> Dataset:
+    root = store.data_dir / "cifar-100-python"
+    if root.is_dir() and not (store.data_dir / "cifar-100-binary").is_dir():
         names = load_pickle(required(root / "meta"))["fine_label_names"]
         return Dataset(names, python_split(root / "train"), python_split(root / "test"))
-    root = ensure_folder("cifar-100-binary", "cifar-100-binary.tar.gz", data_dir, mirror)
+    root = ensure_folder("cifar-100-binary", "cifar-100-binary.tar.gz", store)
     names = [line for _, line in numbered_lines(required(root / "fine_label_names.txt"))]
     return Dataset(names, binary_split(root / "train.bin"), binary_split(root / "test.bin"))

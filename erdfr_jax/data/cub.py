@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from erdfr_jax.data.decoded import photo_split
-from erdfr_jax.data.download import ensure_folder, required
+from erdfr_jax.data.download import Store, ensure_folder, required
 from erdfr_jax.data.images import Dataset, Split
 from erdfr_jax.errors import UserError
 from erdfr_jax.preprocessing import Preprocessing
@@ -22,8 +22,8 @@ def table(path: Path, values: set[str] | None = None) -> dict[str, str]:
     return dict(sorted(found.items(), key=lambda item: int(item[0])))
 
 
-def read_cub200(data_dir: Path, mirror: str | None, preprocessing: Preprocessing) -> Dataset:
-    root = ensure_folder("CUB_200_2011", "CUB_200_2011.tgz", data_dir, mirror)
+def read_cub200(store: Store, preprocessing: Preprocessing) -> Dataset:
+    root = ensure_folder("CUB_200_2011", "CUB_200_2011.tgz", store)
     names, paths = table(root / "classes.txt"), table(root / "images.txt")
     classes = table(root / "image_class_labels.txt", set(names))
     is_training = table(root / "train_test_split.txt", {"0", "1"})

@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from erdfr_jax.config import Config, ProtocolConfig
-from erdfr_jax.data.download import ensure_files
+from erdfr_jax.data.download import ensure_files, store_of
 from erdfr_jax.data.images import Dataset, place_in_class, rows_by_class
 from erdfr_jax.errors import UserError, first_few
 from erdfr_jax.text import line_error, numbered_rows
@@ -80,11 +80,9 @@ def listed_rows(path: Path, dataset: Dataset, classes: range, shots: int | None)
 
 def standard_rows(dataset: Dataset, classes: list[range], config: Config) -> list[np.ndarray]:
     names = [f"index_list/{config.dataset}/session_{i + 1}.txt" for i in range(len(classes))]
-    data_dir = Path(config.data_dir)
-    ensure_files(names, data_dir, config.mirror)
     return [
-        listed_rows(data_dir / name, dataset, classes[i], config.protocol.shots if i else None)
-        for i, name in enumerate(names)
+        listed_rows(path, dataset, classes[i], config.protocol.shots if i else None)
+        for i, path in enumerate(ensure_files(names, store_of(config)))
     ]
 
 

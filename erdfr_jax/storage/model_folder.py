@@ -14,6 +14,7 @@ from erdfr_jax import __version__
 from erdfr_jax.atomic import atomically, write_json
 from erdfr_jax.errors import UserError, one_line
 from erdfr_jax.models.classifier import Network
+from erdfr_jax.paths import PathLike, local_path
 from erdfr_jax.preprocessing import Preprocessing
 from erdfr_jax.storage.arrays import all_finite, checksum, restored_state, to_arrays
 from erdfr_jax.storage.weights import read_safetensors
@@ -22,7 +23,6 @@ from erdfr_jax.training.state import SessionState
 FORMAT = 1
 DESCRIPTION = "model.json"
 WEIGHTS = "weights.safetensors"
-PathLike = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Model:
 
     def save(self, folder: PathLike, *, overwrite: bool = False) -> None:
         """Writes the model folder atomically. `overwrite` replaces a model and nothing else."""
-        target = Path(folder).expanduser().resolve()
+        target = local_path(folder).resolve()
         check_output(target, overwrite)
         classifier = self.state.classifier
         arrays = to_arrays(self.state.replace(adversaries=None))
@@ -76,7 +76,7 @@ def check_output(folder: Path, overwrite: bool) -> None:
 
 def load(folder: PathLike) -> Model:
     """Opens a model folder. It needs no network, and unpickles nothing."""
-    root = Path(folder).expanduser()
+    root = local_path(folder)
     if not (root / DESCRIPTION).is_file():
         hint = f" Did you mean {root / 'model'}?" if (root / "model").is_dir() else ""
         raise UserError(f"{root} is not a model folder: it has no {DESCRIPTION}.{hint}")
