@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from erdfr_jax.storage.model_folder import Model as Model
     from erdfr_jax.storage.model_folder import load as load
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 MODULES = {
     **dict.fromkeys(("Evaluation", "Prediction", "evaluate", "predict"), "api.classifying"),
     "export": "api.exporting",

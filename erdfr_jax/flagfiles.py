@@ -5,16 +5,17 @@ import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from erdfr_jax import settings
-from erdfr_jax.config import Config, check_combination
+from erdfr_jax.config import Config, check_combination, quick_budgets
 from erdfr_jax.errors import UserError
+from erdfr_jax.paths import local_path
 from erdfr_jax.text import line_error, numbered_lines
 
 PRESETS = Path(__file__).parent / "presets"
 FIELDS = {name: field for name, field, _ in settings.walk(Config())}
-PATH_FLAGS = ("data_dir", "workdir", "base_weights", "pretrained", "flagfile")
+PATH_FLAGS = ("data_dir", "download_dir", "workdir", "base_weights", "pretrained", "flagfile")
 
 
 def preset_names() -> list[str]:
@@ -24,6 +25,7 @@ def preset_names() -> list[str]:
 def as_path(text: str) -> str:
     if os.name != "nt" and re.match(r"[A-Za-z]:[\\/]|\\\\", text):
         raise UserError(f"{text} is a Windows path. Give a path of this machine.")
+    local_path(text)
     return os.path.expanduser(text.replace("\\", "/"))  # noqa: PTH111 (hub names must stay text)
 
 
@@ -80,6 +82,12 @@ def named_texts(words: Sequence[str]) -> Iterator[tuple[str, str]]:
         yield name, as_path(text) if name in PATH_FLAGS else text
 
 
+class Preset(NamedTuple):
+    """A value from one of our presets, as against one that the user gave."""
+
+    value: Any
+
+
 def read_flags(words: Sequence[str], reading: Sequence[Path] = ()) -> dict[str, Any]:
     """The values that `words` set. Under "preset" is the last flagfile that names a dataset."""
     values: dict[str, Any] = {}
@@ -99,16 +107,34 @@ def read_flagfile(path: Path, reading: Sequence[Path] = ()) -> dict[str, Any]:
             values |= read_flags(list(words_of(line)), [*reading, path])
         except UserError as error:
             raise line_error(path, number, error) from error
-    return values
+    if path.parent != PRESETS:
+        return values
+    return {k: v if k == "preset" or type(v) is Preset else Preset(v) for k, v in values.items()}
+
+
+def plain(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {k: v.value if type(v) is Preset else v for k, v in values.items() if k != "preset"}
+
+
+def given_flags(values: Mapping[str, Any]) -> set[str]:
+    return {
+        name for name, value in values.items() if name != "preset" and type(value) is not Preset
+    }
 
 
 def config_from(values: Mapping[str, Any], preset: str | None = None) -> tuple[Config, str]:
     """The settings and their preset's name. Where there is none, the dataset's preset applies."""
     if preset or "preset" not in values:
-        dataset = values.get("dataset", "digits")
+        dataset = plain(values).get("dataset", "digits")
         preset = preset or (dataset if dataset in preset_names() else "folder")
         values = {**read_flagfile(PRESETS / f"{preset}.flags"), **values, "preset": preset}
-    config = settings.updated(Config(), {k: v for k, v in values.items() if k != "preset"})
+    config = settings.updated(Config(), plain(values))
+    if config.quick:
+        usual, given = settings.flatten(config), given_flags(values)
+        budgets = quick_budgets(config).items()
+        config = settings.updated(
+            config, {k: min(v, usual[k]) for k, v in budgets if k not in given}
+        )
     check_combination(config)
     return config, values["preset"]
 

@@ -15,7 +15,7 @@ from erdfr_jax.data.images import LabelledImages
 from erdfr_jax.flagfiles import config_from
 from erdfr_jax.models.classifier import Classifier
 from erdfr_jax.models.head import head_of, random_rows
-from erdfr_jax.running.results import device_summary
+from erdfr_jax.running.devices import device_summary
 from erdfr_jax.runtime import set_up_jax
 from erdfr_jax.starting import untrained_start
 from erdfr_jax.training import inference, teaching

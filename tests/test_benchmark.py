@@ -206,3 +206,13 @@ def test_a_finished_run_keeps_its_results_and_gets_back_lost_ones(finished):
     ):
         path.write_text(json.dumps(stored))
         assert run("run", *TINY) == expected
+
+
+def test_a_quick_run_says_so_and_so_does_one_on_its_base_model(capsys):
+    erdfr("run", "--quick", "--method=prototypes")
+    (workdir,) = Path("runs").glob("digits-quick-*")
+    assert results(workdir)["quick"]
+    assert "not a benchmark result" in capsys.readouterr().out
+    assert run("later", f"--base_weights={workdir}", "--method=prototypes")["quick"]
+    erdfr("report", "later")
+    assert "(quick)" in Path("report/table.md").read_text()

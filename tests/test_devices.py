@@ -77,3 +77,19 @@ def test_batches_are_whole_epochs_end_to_end(count, batch_size, seed):
     rows_at = batch_rows(np.arange(count) + 100, batch_size, seed)
     epochs = np.concatenate([rows_at(step) for step in range(count)]).reshape(batch_size, count)
     np.testing.assert_array_equal(np.sort(epochs), [np.arange(count) + 100] * batch_size)
+
+
+@pytest.mark.parametrize("failure", ["raise ImportError('too old')", "def initialize(): 1 / 0"])
+def test_a_plugin_that_fails_to_load_stops_the_run_unless_the_cpu_was_asked_for(
+    failure, monkeypatch
+):
+    Path("site/jax_plugins").mkdir(parents=True)
+    Path("site/jax_plugins/mock_cuda12.py").write_text(failure)
+    monkeypatch.setenv("PYTHONPATH", str(Path("site").absolute()))
+    # This is refused later than a plugin's failure, and ends the run early.
+    assert "Too few images" in finish(launch("run", "--protocol.shots=500"), 1)
+    monkeypatch.delenv("JAX_PLATFORMS")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    errors = finish(launch("run", "--protocol.shots=500"), 1)
+    assert "Traceback" not in errors
+    assert "pip install 'jax[cuda12]==" in errors.splitlines()[-1]

@@ -124,3 +124,26 @@ def test_help_and_flag_errors_import_no_jax(arguments):
     imports = subprocess.run(command, capture_output=True, text=True).stderr
     assert "erdfr_jax.flagfiles" in imports
     assert " jax\n" not in imports
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["run", "--workdir=gs://bucket/run"],
+        ["run", "--data_dir=s3://bucket"],
+        ["train", ".", "--output=gs://bucket/model"],
+        ["report", ".", "--output=gs:/bucket"],
+    ],
+)
+def test_an_address_never_becomes_a_folder(arguments, refused):
+    assert "Mount the bucket" in refused(*arguments)
+    assert not list(Path().iterdir())
+
+
+@pytest.mark.parametrize("name", preset_names())
+def test_quick_cuts_the_budgets_that_the_user_did_not_set(name):
+    usual = config_of(f"--flagfile={name}.flags")
+    quick = config_of("--quick", f"--flagfile={name}.flags", "--generator.warm_rounds=77")
+    assert quick.base.steps <= usual.base.steps / 10
+    assert quick.generator.rounds <= usual.generator.rounds / 10
+    assert quick.generator.warm_rounds == 77

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from erdfr_jax import settings
-from erdfr_jax.config import Config, check_combination
+from erdfr_jax.config import Config
 from erdfr_jax.flagfiles import FIELDS, config_from, read_flags
 
 SWEPT = {"methods": "method", "draws": "protocol.draw_seed", "seeds": "seed"}
@@ -18,10 +18,11 @@ def run_name(config: Config) -> str:
     return f"{config.method}-seed{config.seed}" + ("" if draw is None else f"-draw{draw}")
 
 
-def planned_runs(config: Config, preset: str) -> list[tuple[Config, Path]]:
+def planned_runs(flags: dict[str, Any]) -> list[tuple[Config, Path]]:
     """Each run's settings and workdir. In a sweep, the first run's base model serves the rest."""
+    config, preset = config_from(flags)
     values = settings.flatten(config)
-    stem = f"runs/{preset}" + ("-validation" if config.protocol.validation else "")
+    stem = f"runs/{preset}" + "-validation" * config.protocol.validation + "-quick" * config.quick
     choices = {
         name: dict.fromkeys(
             settings.parse(name, FIELDS[name], text.strip()) for text in values[flag].split(",")
@@ -36,22 +37,23 @@ def planned_runs(config: Config, preset: str) -> list[tuple[Config, Path]]:
         changes: dict[str, Any] = dict(zip(choices, chosen, strict=True))
         if runs:
             changes["base_weights"] = str(runs[0][1])
-        member = settings.updated(config, changes)
-        check_combination(member)
+        member = config_from(flags | changes)[0]
         runs.append((member, Path(config.workdir or stem) / run_name(member)))
     return runs
 
 
 def run(words: Sequence[str]) -> None:
-    config, preset = config_from(read_flags(words))
-    runs = planned_runs(config, preset)
+    flags = read_flags(words)
+    config, preset = config_from(flags)
+    runs = planned_runs(flags)
 
     from erdfr_jax.reporting import session_table, summary, tables
-    from erdfr_jax.running import benchmark, cluster
+    from erdfr_jax.running import benchmark, cluster, devices
     from erdfr_jax.runtime import set_up_jax
 
     set_up_jax()
     cluster.join(config.cluster)
+    devices.check_accelerator()
     if not cluster.is_writer():
         logging.getLogger("erdfr_jax").setLevel(logging.WARNING)
     for member, root in runs:

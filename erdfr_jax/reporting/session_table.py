@@ -6,6 +6,7 @@ from tabulate import tabulate
 
 from erdfr_jax.reporting.published import PAPER_BY_SESSION
 
+QUICK_NOTE = "\n--quick cut the budgets: this is a first look, not a benchmark result."
 COLUMNS = {
     "session": "session",
     "classes": "classes",
@@ -28,11 +29,12 @@ def session_line(session: dict[str, Any]) -> str:
 def session_table(results: dict[str, Any]) -> str:
     sessions = results["sessions"]
     columns = {title: [session[key] for session in sessions] for title, key in COLUMNS.items()}
-    if results["standard_protocol"]:
+    if results["standard_protocol"] and not results["quick"]:
         paper = PAPER_BY_SESSION[results["settings"]["dataset"]]
         columns["paper (published)"] = list(paper[: len(sessions)])
     table = tabulate(columns, "keys", floatfmt=".2f", missingval="-")
     return (
         f"{table}\naverage {results['average_accuracy']:.2f}, "
         f"drop {results['performance_drop']:.2f}, on {results['scored_on']} images"
+        + (QUICK_NOTE if results["quick"] else "")
     )

@@ -13,7 +13,7 @@ from erdfr_jax.settings import as_text
 
 MEASURES = ("first", "last", "average", "base", "novel", "harmonic")
 REPEATS = ("seed", "protocol.draw_seed")
-ALWAYS_NAMED = ("method", "generator.space", "protocol.validation")
+ALWAYS_NAMED = ("method", "generator.space", "protocol.validation", "quick")
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Run:
         """What must be the same for two runs to be averaged."""
         shots = "standard" if self.results["standard_protocol"] else "drawn"
         settings = {k: v for k, v in self.results["settings"].items() if k not in REPEATS}
-        return {"preset": self.results["preset"], **settings, "shots": shots}
+        return {"preset": self.results["preset"], "quick": False, **settings, "shots": shots}
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,8 @@ class Group:
         results = self.runs[0].results
         settings = results["settings"]
         whole = settings["protocol.sessions"] == (10 if settings["dataset"] == "cub200" else 8)
-        return settings["dataset"] if results["standard_protocol"] and whole else None
+        comparable = results["standard_protocol"] and whole and not settings.get("quick")
+        return settings["dataset"] if comparable else None
 
 
 def read_run(path: Path) -> Run:
@@ -86,6 +87,8 @@ def grouped(runs: Sequence[Run]) -> list[Group]:
                 words.append(f"{name}={as_text(value)}")
         if recipe["protocol.validation"]:
             words.append("on validation")
+        if recipe.get("quick"):
+            words.append("(quick)")
         groups.append(Group(" ".join(words), members))
     return groups
 

@@ -37,6 +37,7 @@ class BaseSource:
 
 def base_settings(config: Config) -> dict[str, Any]:
     return {k: v for k, v in flatten(config).items() if k.startswith("base.")} | {
+        "quick": config.quick,
         "base_weights": config.base_weights and Path(config.base_weights).name,
         "pretrained": None if config.base_weights else pretrained_source(config),
     }

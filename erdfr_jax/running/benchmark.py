@@ -21,7 +21,8 @@ from erdfr_jax.reporting.progress import counting
 from erdfr_jax.reporting.session_table import session_line
 from erdfr_jax.running import cluster, forecast, scoring
 from erdfr_jax.running.base_model import BaseSource, check_base_weights, find_base
-from erdfr_jax.running.results import device_summary, results_of
+from erdfr_jax.running.devices import device_summary
+from erdfr_jax.running.results import results_of
 from erdfr_jax.running.supervisor import Supervisor
 from erdfr_jax.starting import network_for
 from erdfr_jax.storage.arrays import checksum, restored, restored_state, to_arrays, under
@@ -218,3 +219,9 @@ def announce(run: Run, seconds: float) -> None:
     log.info(
         f"Expected time on {device['count']} x {device['kind']}: about {forecast.in_words(seconds)}"
     )
+    if device["platform"] == "cpu" and seconds > 3600:
+        quick = "" if run.config.quick else " Or add --quick for a first look in minutes."
+        log.info(
+            "This is a CPU. A GPU or TPU would make it far shorter (on Colab: Runtime > Change "
+            f"runtime type).{quick}"
+        )

@@ -6,25 +6,16 @@ import statistics
 from importlib import metadata
 from typing import Any
 
-import jax
 import numpy as np
 
 from erdfr_jax import __version__
 from erdfr_jax.config import Config
 from erdfr_jax.data.protocol import Cut
 from erdfr_jax.running.base_model import BaseSource
+from erdfr_jax.running.devices import device_summary
 from erdfr_jax.storage.workdir import FORMAT, deciding_settings
 
 LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
-
-
-def device_summary() -> dict[str, Any]:
-    return {
-        "platform": jax.default_backend(),
-        "kind": jax.devices()[0].device_kind,
-        "count": jax.device_count(),
-        "processes": jax.process_count(),
-    }
 
 
 def results_of(
@@ -33,11 +24,13 @@ def results_of(
     accuracies = [session["accuracy"] for session in sessions]
     settings = deciding_settings(dataclasses.replace(config, protocol=cut.protocol))
     settings |= source.settings | {"precision": np.dtype(source.start.network.dtype).name}
+    settings["quick"] = config.quick or source.settings.get("quick", False)
     return {
         "format": FORMAT,
         "preset": preset,
         "complete": len(sessions) == len(cut.classes),
         "scored_on": "validation" if cut.protocol.validation else "test",
+        "quick": settings["quick"],
         "standard_protocol": cut.standard,
         "average_accuracy": statistics.fmean(accuracies),
         "performance_drop": accuracies[0] - accuracies[-1],

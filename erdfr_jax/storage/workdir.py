@@ -67,7 +67,7 @@ class Workdir:
         if not (record := self.record()):
             return config
         unknown = {k: v for k, v in BEFORE_THEY_EXISTED.items() if k not in record["settings"]}
-        config, before = updated(config, unknown), unknown | record["settings"]
+        config, before = updated(config, unknown), {"quick": False} | unknown | record["settings"]
         changed = [
             f"--{name}={as_text(before[name])}, not {as_text(value)}"
             for name, value in deciding_settings(config).items()
