@@ -215,7 +215,7 @@ def test_exported_weights_give_the_models_probabilities(model):
 @pytest.mark.parametrize("kind", ["trained", "imported"])
 def test_exported_graph_gives_the_models_probabilities(model, classifier, kind, suffix):
     if suffix == "onnx":
-        pytest.importorskip("jax2onnx")
+        pytest.importorskip("onnxruntime")
     opened = (
         erdfr_jax.load(model)
         if kind == "trained"

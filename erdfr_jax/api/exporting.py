@@ -1,6 +1,7 @@
 """Writes a model for serving outside JAX: its weights in PyTorch naming, or a whole graph."""
 
 import dataclasses
+import functools
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -11,9 +12,10 @@ from jax import Array
 from safetensors.numpy import save
 
 from erdfr_jax.atomic import atomically
-from erdfr_jax.errors import UserError
+from erdfr_jax.errors import UserError, one_line
 from erdfr_jax.models.torch_names import to_torch
 from erdfr_jax.storage.model_folder import DESCRIPTION, WEIGHTS, Model, PathLike
+from erdfr_jax.training.state import SessionState
 
 
 def description(model: Model) -> dict[str, str]:
@@ -66,29 +68,40 @@ def as_stablehlo(model: Model) -> bytes:
 
 
 def as_onnx(model: Model) -> bytes:
-    """Converts, and then runs the graph: a converter can change a function without a word."""
+    """Translates, and then runs the graph: a translation can change a function without a word."""
     try:
-        import jax2onnx
         import onnxruntime
+
+        from erdfr_jax.storage.onnx_graph import to_onnx
     except ImportError as error:
         raise UserError(
             "ONNX export needs the onnx extra: in the source folder, run pip install '.[onnx]'."
         ) from error
-    pixels = np.random.default_rng(0).random((2, *image_shape(model)), np.float32)
-    with jax.default_matmul_precision("highest"):
-        expected = np.asarray(jax.jit(serving_function(model))(pixels))
-    graph = jax2onnx.to_onnx(
-        serving_function(model),
-        [("batch", *image_shape(model))],
-        input_names=["pixels"],
-        output_names=["probabilities"],
-    )
+
+    def outputs(state: SessionState, pixels: Array) -> dict[str, Array]:
+        return {"probabilities": serving_function(dataclasses.replace(model, state=state))(pixels)}
+
+    graph = to_onnx(functools.partial(outputs, model.state), "pixels", image_shape(model))
     for key, value in description(model).items():
         graph.metadata_props.add(key=key, value=value)
     data = graph.SerializeToString()
-    session = onnxruntime.InferenceSession(data, providers=["CPUExecutionProvider"])
-    if not np.allclose(session.run(None, {"pixels": pixels})[0], expected, rtol=0.01, atol=1e-6):
-        raise UserError("The ONNX graph does not match the model. Export .stablehlo instead.")
+    pixels = np.random.default_rng(0).random((3, *image_shape(model)), np.float32)
+    with jax.default_matmul_precision("highest"):
+        # The weights are an argument, because XLA is slow to compile large constants.
+        program = jax.jit(outputs).lower(model.state, pixels)
+    expected = program.compile()(model.state, pixels)
+    # A backbone that insists on 16-bit floats rounds where the float32 graph does not.
+    slack = 0.05 if "f16>" in program.as_text() else 1e-6
+    try:
+        session = onnxruntime.InferenceSession(data, providers=["CPUExecutionProvider"])
+        found = session.run(list(expected), {"pixels": pixels})
+    except Exception as error:  # ONNX Runtime's errors have no other base in common.
+        raise UserError(
+            f"ONNX Runtime cannot run the graph ({one_line(error)}). Export .stablehlo instead."
+        ) from error
+    for theirs, ours in zip(found, expected.values(), strict=True):
+        if theirs.shape != ours.shape or not np.allclose(theirs, ours, rtol=0.01, atol=slack):
+            raise UserError("The ONNX graph does not match the model. Export .stablehlo instead.")
     return data
 
 
