@@ -2,6 +2,7 @@
 
 import json
 import typing
+from types import SimpleNamespace
 
 import flax.linen as nn
 import jax
@@ -12,7 +13,9 @@ from helpers import FIXTURES, from_hub
 import erdfr_jax
 from erdfr_jax.config import BackboneName
 from erdfr_jax.errors import UserError
+from erdfr_jax.models import resnet
 from erdfr_jax.models.backbones import BACKBONES, variable_shapes
+from erdfr_jax.models.classifier import Network
 from erdfr_jax.models.convolution import convolve, upsample_convolve
 from erdfr_jax.models.generator import Generator
 from erdfr_jax.models.head import head_of
@@ -113,3 +116,67 @@ def test_growing_the_head_changes_no_logit():
 def test_rectified_moments_match_sampling():
     samples = np.maximum(0.5 + 2 * normal(400_000), 0)
     np.testing.assert_allclose(rectified(0.5, 4.0), (samples.mean(), samples.var()), rtol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("platform", "capability", "expected"),
+    [
+        ("cpu", None, "float32"),
+        ("gpu", "7.0", "float32"),
+        ("gpu", "7.5", "float32"),
+        ("gpu", "8.0", "bfloat16"),
+        ("gpu", "12.0", "bfloat16"),
+        ("gpu", "gfx906", "float32"),
+        ("tpu", None, "bfloat16"),
+    ],
+)
+def test_automatic_precision_is_one_that_the_device_has(
+    monkeypatch, platform, capability, expected
+):
+    device = SimpleNamespace(platform=platform, compute_capability=capability)
+    monkeypatch.setattr(jax, "local_devices", lambda: [device])
+    preprocessing = BACKBONES["small"].preprocessing
+    assert Network("small", preprocessing).dtype == expected
+    for chosen in ("float32", "bfloat16"):
+        assert Network("small", preprocessing, precision=chosen).dtype == chosen
+
+
+@pytest.mark.parametrize(("size", "padding"), [(2, 0), (3, 1)])
+@pytest.mark.parametrize("side", [6, 7])
+def test_max_pool_has_the_plain_gradient_even_among_ties(size, padding, side):
+    x = normal(2, side, side, 8).round()
+    pooled, ours = jax.vjp(lambda x: resnet.max_pool(x, size, padding), x)
+    plain, theirs = jax.vjp(lambda x: nn.max_pool(x, (size, size), (2, 2), [(padding,) * 2] * 2), x)
+    weights = normal(*plain.shape)
+    np.testing.assert_array_equal(pooled, plain)
+    np.testing.assert_allclose(ours(weights)[0], theirs(weights)[0], atol=1e-6)
+
+
+@pytest.mark.parametrize("train", [True, False])
+def test_blocks_are_recomputed_only_where_memory_is_short_and_to_the_same_end(monkeypatch, train):
+    network = Network("resnet12", BACKBONES["resnet12"].preprocessing)
+    variables = random_variables(variable_shapes("resnet12"), np.random.default_rng(0))
+    images = normal(4, 16, 16, 3)
+
+    def traced_with(memory):
+        def loss(images):
+            features, recorded = network.apply(variables, images, Mode(Shard(4), train))
+            return features.std() + sum(x.sum() for x in jax.tree.leaves(recorded)), recorded
+
+        monkeypatch.setattr(resnet, "device_memory", lambda: memory)
+        return jax.jit(jax.grad(loss, has_aux=True)).lower(images)
+
+    roomy, short = traced_with(2**30), traced_with(2**23)
+    assert "optimization_barrier" not in roomy.as_text()
+    assert "optimization_barrier" in short.as_text()
+    kept, recomputed = (jax.tree.leaves(x.compile()(images)) for x in (roomy, short))
+    for expected, found in zip(kept, recomputed, strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-4 * np.abs(expected).max())
+
+
+def test_resnet12_takes_a_symbolic_batch_on_a_device_that_knows_its_memory(monkeypatch):
+    monkeypatch.setattr(resnet, "device_memory", lambda: 2**23)
+    network = Network("resnet12", BACKBONES["resnet12"].preprocessing)
+    images = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 16, 16, 3"), np.float32)
+    features, _ = jax.eval_shape(network.apply, variable_shapes("resnet12"), images)
+    assert features.shape == (images.shape[0], 640)

@@ -1,6 +1,7 @@
 """Each step changes only what it should, at its own rate."""
 
 import dataclasses
+import re
 
 import jax
 import numpy as np
@@ -10,9 +11,10 @@ from helpers import TINY, config_of
 from erdfr_jax import replay, sessions
 from erdfr_jax.config import AugmentConfig
 from erdfr_jax.data.images import LabelledImages
+from erdfr_jax.models.backbones import variable_shapes
 from erdfr_jax.models.classifier import Classifier
 from erdfr_jax.models.head import head_of, random_rows
-from erdfr_jax.starting import untrained_start
+from erdfr_jax.starting import network_for, untrained_start
 from erdfr_jax.storage.arrays import to_arrays
 from erdfr_jax.training import augment, generator, incremental, inference, teaching
 from erdfr_jax.training.parallel import pmapped
@@ -199,14 +201,17 @@ def test_strong_augmentation_varies_and_stays_in_range():
     assert 0 <= views.min() < views.max() <= 1
 
 
-@pytest.mark.parametrize("platform", ["tpu", "cuda"])
-def test_every_step_lowers_for_accelerators_in_bfloat16(platform):
+def every_step(precision):
+    """Each step with its inputs. The last is the frozen session, which has no backbone."""
     flags = (
-        "--precision=bfloat16",
+        f"--precision={precision}",
         "--augment.min_area=0.5",
         "--augment.jitter=0.4",
         "--augment.cutout=2",
         "--augment.policy",
+        "--base.views=2",
+        "--base.contrast=0.1",
+        "--base.spread=1",
     )
     moving, round_ = incremental_stage(*flags, "--incremental.stages=all"), generator_stage(*flags)
     calls = [
@@ -230,10 +235,30 @@ def test_every_step_lowers_for_accelerators_in_bfloat16(platform):
             lesson.shots.images[None],
         ),
     ]
-    for step, *inputs in calls:
-        assert "bf16" in lowered(step, inputs, platform)
     frozen = pmapped(incremental.frozen_session, config=config.incremental)
-    assert "while" in lowered(frozen, (starts, (lesson, np.ones((6, 4), "f")), none), platform)
+    return [*calls, (frozen, starts, (lesson, np.ones((6, 4), "f")), none)]
+
+
+@pytest.mark.parametrize("platform", ["tpu", "cuda"])
+def test_every_step_lowers_for_accelerators_in_bfloat16(platform):
+    *programs, frozen = (lowered(step, x, platform) for step, *x in every_step("bfloat16"))
+    for program in programs:
+        assert "bf16" in program
+        assert rounded_products(program)
+    assert "while" in frozen
+
+
+def rounded_products(program):
+    """The products that a device may compute in TF32 or bfloat16."""
+    products = re.findall(r"stablehlo\.(?:convolution|dot_general)\b.*", program)
+    assert products
+    return [product for product in products if product.count("HIGHEST") < 2]
+
+
+@pytest.mark.parametrize("platform", ["tpu", "cuda"])
+def test_float32_means_float32_products_in_every_step(platform):
+    for step, *inputs in every_step("float32"):
+        assert rounded_products(lowered(step, inputs, platform)) == [], step.__name__
 
 
 def lowered(step, inputs, platform):
@@ -247,3 +272,22 @@ def test_larger_backbones_lower_for_the_tpu(backbone):
     stage = base_stage(f"--backbone={backbone}", *flags)
     inputs = stage.state, stage.constants, next(iter(stage.batches(0)))
     assert "bf16" in lowered(stage.program[0], inputs, "tpu")
+
+
+@pytest.mark.parametrize("backbone", ["resnet12", "dinov2_small"])
+def test_float32_means_float32_products_in_other_backbones(backbone):
+    flags = "--dataset=folder", "--image_size=28", "--pretrained=none", "--precision=float32"
+    network = network_for(config_of(f"--backbone={backbone}", *flags))
+    step = pmapped(inference.features_step, network=network, size=2)
+    inputs = variable_shapes(backbone), None, np.zeros((1, 2, 32, 32, 3), np.uint8)
+    assert rounded_products(lowered(step, inputs, "tpu")) == []
+
+
+def test_feature_batches_shrink_on_a_device_with_little_memory(monkeypatch):
+    network = network_for(config_of("--dataset=cub200"))
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    sizes = []
+    for gibibytes in (11, 60, 120):
+        monkeypatch.setattr(inference, "device_memory", lambda size=gibibytes: size * 2**30)
+        sizes.append(inference.batch_size_for(network, 1000))
+    assert sizes[0] < sizes[1] == sizes[2]

@@ -1,5 +1,6 @@
 """A backbone and a head, and the way from stored pixels to features."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from jax import Array
 
 from erdfr_jax.losses import unit
 from erdfr_jax.models.backbones import BACKBONES
+from erdfr_jax.models.device import has_bfloat16
 from erdfr_jax.models.head import Head
 from erdfr_jax.models.layers import INFERENCE, Mode, Variables
 from erdfr_jax.preprocessing import Preprocessing
@@ -31,8 +33,15 @@ class Network:
 
     @property
     def dtype(self) -> Any:
-        on_cpu = jax.default_backend() == "cpu"
-        return jnp.dtype(self.precision or ("float32" if on_cpu else "bfloat16"))
+        return jnp.dtype(self.precision or ("bfloat16" if has_bfloat16() else "float32"))
+
+    def products(self) -> AbstractContextManager[Any]:
+        """Products traced in here, and their gradients, are as precise as `dtype`.
+
+        Left alone, a TPU rounds float32 operands to bfloat16, and a recent GPU to TF32.
+        """
+        exact = self.dtype == jnp.float32
+        return jax.default_matmul_precision("highest") if exact else nullcontext()
 
     def normalise(self, pixels: Array) -> Array:
         """Pixels from 0 to 1, as the backbone takes them."""
@@ -55,9 +64,10 @@ class Network:
         if self.turns > 1:
             turned = [jnp.rot90(inputs, 4 * i // self.turns, (1, 2)) for i in range(self.turns)]
             inputs = jnp.stack(turned, 1).reshape(-1, *inputs.shape[1:])
-        features, recorded = BACKBONES[self.backbone].module.apply(
-            variables, inputs, mode, mutable="batch_stats" if mode.train else "gaps"
-        )
+        with self.products():
+            features, recorded = BACKBONES[self.backbone].module.apply(
+                variables, inputs, mode, mutable="batch_stats" if mode.train else "gaps"
+            )
         if self.turns > 1:
             features = unit(features).reshape(-1, self.width)
         return features, dict(recorded)

@@ -80,9 +80,10 @@ class BatchNorm(nn.Module):
         mean, var = self.mean.value, self.var.value
         exact = x.astype(jnp.float32)
         if mode.shard:
+            # Reduced before any reshape, for which a GPU would transpose the whole feature map.
+            moments = jnp.stack([exact.mean((1, 2)), jnp.square(exact).mean((1, 2))], 1)
             # Several views of one example follow each other along the batch.
-            grouped = exact.reshape(mode.shard.local_size, -1, self.features)
-            moments = jnp.stack([grouped.mean(1), jnp.square(grouped).mean(1)], 1)
+            moments = moments.reshape(mode.shard.local_size, -1, 2, self.features).mean(1)
             batch_mean, batch_square = mode.shard.mean(moments)
             batch_var = jnp.maximum(batch_square - jnp.square(batch_mean), 0)
             if mode.train:

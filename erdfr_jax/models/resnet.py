@@ -1,17 +1,53 @@
 """Residual networks. Modules carry their PyTorch names, so weights convert by path alone."""
 
-import flax.linen as nn
-import jax.numpy as jnp
-from jax import Array
+import functools
+from typing import TypeVar
 
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from erdfr_jax.models.device import device_memory
 from erdfr_jax.models.layers import Conv, Mode, conv_norm
 
+Module = TypeVar("Module", bound=nn.Module)
 
+# A block keeps about eight feature maps for its gradient, so this lets it have an eighth.
+LARGEST_KEPT_MAP = 1 / 64  # Of the device's memory.
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
 def max_pool(x: Array, size: int, padding: int) -> Array:
     """At stride 2. Padded apart, because the ONNX converter drops a pool's own padding."""
     paddings = ((0, 0), (padding, padding), (padding, padding), (0, 0))
     padded = jnp.pad(x, paddings, constant_values=-jnp.inf) if padding else x
     return nn.max_pool(padded, window_shape=(size, size), strides=(2, 2))
+
+
+@max_pool.defjvp
+def max_pool_jvp(
+    size: int, padding: int, primals: tuple[Array], tangents: tuple[Array]
+) -> tuple[Array, Array]:
+    """By selects, which fuse. XLA's own gradient stores indices for each axis, and scatters."""
+
+    def first_largest(x: Array, axis: int) -> Array:
+        paddings = [(padding, padding) if i == axis else (0, 0) for i in range(x.ndim)]
+        x = jnp.pad(x, paddings, constant_values=-jnp.inf)
+        span = x.shape[axis] - size + 1
+        taps = [lax.slice_in_dim(x, i, i + span, 2, axis) for i in range(size)]
+        return functools.reduce(lambda best, tap: jnp.where(tap > best, tap, best), taps)
+
+    return jax.jvp(lambda x: first_largest(first_largest(x, 2), 1), primals, tangents)
+
+
+def within_memory(block: type[Module], x: Array, width: int) -> type[Module]:
+    """The block, recomputed for its gradient if its maps, `width` deep, would crowd the device."""
+    memory, map_bytes = device_memory(), x.size // x.shape[-1] * width * x.dtype.itemsize
+    # An exported program's batch size is a symbol.
+    if memory is None or jax.export.is_symbolic_dim(map_bytes):
+        return block
+    return nn.remat(block, static_argnums=(2,)) if map_bytes > LARGEST_KEPT_MAP * memory else block
 
 
 class Block(nn.Module):
@@ -78,5 +114,5 @@ class ResNet12(nn.Module):
     @nn.compact
     def __call__(self, x: Array, mode: Mode) -> Array:
         for stage, width in enumerate((64, 160, 320, 640), 1):
-            x = PoolingBlock(width, name=f"layer{stage}.0")(x, mode)
+            x = within_memory(PoolingBlock, x, width)(width, name=f"layer{stage}.0")(x, mode)
         return x.mean((1, 2), dtype=jnp.float32)

@@ -87,9 +87,10 @@ def base_step(
         right = logits[::views].argmax(1) == labels
         return loss, (recorded.get("batch_stats", {}), 100 * shard.mean(right.astype(float)))
 
-    (loss, (batch_stats, accuracy)), gradients = jax.value_and_grad(loss_of, has_aux=True)(
-        state.params
-    )
+    with network.products():
+        (loss, (batch_stats, accuracy)), gradients = jax.value_and_grad(loss_of, has_aux=True)(
+            state.params
+        )
     directions, momentum = optimisers.sgd(config.weight_decay).update(
         shard.agree(gradients), state.momentum, state.params
     )

@@ -4,10 +4,10 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import jax
 import numpy as np
 
 from erdfr_jax.data.images import LabelledImages
+from erdfr_jax.models.device import device_memory
 from erdfr_jax.training.parallel import split
 
 # Where a device does not say how much memory it has, as the CPU does not.
@@ -15,8 +15,7 @@ ASSUMED_MEMORY = 4 * 2**30
 
 
 def fits_on_device(images: np.ndarray) -> bool:
-    memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", ASSUMED_MEMORY)
-    return images.nbytes < memory / 4
+    return images.nbytes < (device_memory() or ASSUMED_MEMORY) / 4
 
 
 def batch_rows(rows: np.ndarray, batch_size: int, seed: int) -> Callable[[int], np.ndarray]:

@@ -60,13 +60,14 @@ def generate(
         shard.keys(noise_key)
     )
     wanted = shard.take(jax.random.randint(class_key, (shard.size,), 0, old.head.classes))
-    images, recorded = generator_module(old, config).apply(
-        {"params": generator.params, "batch_stats": generator.batch_stats},
-        noise,
-        wanted,
-        Mode(shard, train=True) if train else INFERENCE,
-        mutable="batch_stats",
-    )
+    with old.network.products():
+        images, recorded = generator_module(old, config).apply(
+            {"params": generator.params, "batch_stats": generator.batch_stats},
+            noise,
+            wanted,
+            Mode(shard, train=True) if train else INFERENCE,
+            mutable="batch_stats",
+        )
     return images, wanted, recorded["batch_stats"]
 
 

@@ -9,12 +9,16 @@ import numpy as np
 from jax import Array
 
 from erdfr_jax.models.classifier import Classifier, Network
+from erdfr_jax.models.device import device_memory
 from erdfr_jax.models.head import Head
 from erdfr_jax.models.layers import Variables
 from erdfr_jax.shard import Shard
 from erdfr_jax.training.parallel import pmapped, replicate, split
 
 Progress = Callable[[int], Any]
+
+# Device memory for each pixel of a batch. ResNet-12, the hungriest, uses a fifth of it in float32.
+BYTES_A_PIXEL = 4096
 
 
 def features_step(
@@ -27,7 +31,10 @@ def batch_size_for(network: Network, count: int) -> int:
     """A CPU is fastest on batches that fit its cache, and an accelerator on large ones."""
     on_cpu = jax.default_backend() == "cpu"
     pixels = network.preprocessing.size**2 * network.turns
-    size = int(np.clip((2**18 if on_cpu else 2**23) // pixels, 4, 64 if on_cpu else 1024))
+    budget = 2**18 if on_cpu else 2**23
+    if memory := device_memory():
+        budget = min(budget, memory // BYTES_A_PIXEL)
+    size = int(np.clip(budget // pixels, 4, 64 if on_cpu else 1024))
     return jax.device_count() * (1 if count == 1 else size)
 
 
