@@ -187,6 +187,24 @@ def speed_table(part: str) -> Table:
     return header, [list(map(cell, entry.values())) for entry in entries]
 
 
+def accelerator_table() -> Table:
+    """Each step's GiB on a T4, and the largest of them on each card."""
+    t4, h100 = (read("accelerators.json")["gpus"][name] for name in ("T4", "H100"))
+    steps = ["base", "auxiliary", "generator", "sample", "session", "features"]
+
+    def gibibytes(mebibytes: int | None) -> str | None:
+        return None if mebibytes is None else f"{mebibytes / 1024:.2f}"
+
+    rows = []
+    for preset, found in t4["presets"].items():
+        memory = found["memory_mib"]
+        spare = 1 - max(memory.values()) / t4["usable_mib"]
+        on_h100 = max(h100["presets"][preset]["memory_mib"].values())
+        each = [gibibytes(memory.get(step)) for step in steps]
+        rows.append([preset, *each, f"{spare:.0%}", gibibytes(on_h100)])
+    return ["preset", *steps, "T4 to spare", "H100, largest step"], rows
+
+
 def flag_table() -> str:
     lines = ["| Flag | Default | Meaning | Takes |", "| --- | --- | --- | --- |"]
     for name, field, value in settings.walk(Config()):
@@ -206,6 +224,7 @@ def table(name: str) -> str:
         "photos": photo_table,
         "photo_times": photo_time_table,
         "imported": import_table,
+        "accelerators": accelerator_table,
     }
     if name == "flags":
         return flag_table()
