@@ -14,26 +14,35 @@ from typing import TYPE_CHECKING, Any
 from erdfr_jax.errors import UserError as UserError
 
 if TYPE_CHECKING:
-    from erdfr_jax.api.classifying import Evaluation as Evaluation
-    from erdfr_jax.api.classifying import Prediction as Prediction
-    from erdfr_jax.api.classifying import evaluate as evaluate
-    from erdfr_jax.api.classifying import predict as predict
-    from erdfr_jax.api.exporting import export as export
-    from erdfr_jax.api.importing import import_classifier as import_classifier
-    from erdfr_jax.api.learning import Effect as Effect
-    from erdfr_jax.api.learning import learn as learn
-    from erdfr_jax.api.learning import train as train
-    from erdfr_jax.storage.model_folder import Model as Model
-    from erdfr_jax.storage.model_folder import load as load
+    from erdfr_jax.api.benchmarking import Benchmark, load_benchmark, run  # noqa: F401
+    from erdfr_jax.api.classifying import Evaluation, Prediction, embed, evaluate, predict  # noqa: F401
+    from erdfr_jax.api.exporting import export  # noqa: F401
+    from erdfr_jax.api.importing import import_classifier  # noqa: F401
+    from erdfr_jax.api.learning import Effect, learn, train  # noqa: F401
+    from erdfr_jax.config.preprocessing import Preprocessing  # noqa: F401
+    from erdfr_jax.methods.interface import Learned, Method, Session  # noqa: F401
+    from erdfr_jax.models.backbone import Backbone  # noqa: F401
+    from erdfr_jax.storage.model_folder import Model, load  # noqa: F401
+    from erdfr_jax.training.base import base_step  # noqa: F401
+    from erdfr_jax.training.generator import auxiliary_step, generator_step  # noqa: F401
+    from erdfr_jax.training.incremental import incremental_step  # noqa: F401
 
 __version__ = "0.3.0"
-MODULES = {
-    **dict.fromkeys(("Evaluation", "Prediction", "evaluate", "predict"), "api.classifying"),
-    "export": "api.exporting",
-    "import_classifier": "api.importing",
-    **dict.fromkeys(("Effect", "learn", "train"), "api.learning"),
-    **dict.fromkeys(("Model", "load"), "storage.model_folder"),
+NAMES = {
+    "api.benchmarking": "Benchmark load_benchmark run",
+    "api.classifying": "Evaluation Prediction embed evaluate predict",
+    "api.exporting": "export",
+    "api.importing": "import_classifier",
+    "api.learning": "Effect learn train",
+    "config.preprocessing": "Preprocessing",
+    "methods.interface": "Learned Method Session",
+    "models.backbone": "Backbone",
+    "storage.model_folder": "Model load",
+    "training.base": "base_step",
+    "training.generator": "auxiliary_step generator_step",
+    "training.incremental": "incremental_step",
 }
+MODULES = {name: module for module, names in NAMES.items() for name in names.split()}
 __all__ = ["UserError", *MODULES]
 
 
@@ -41,7 +50,7 @@ def __getattr__(name: str) -> Any:
     # Imports are slow: `erdfr --help` does without JAX, and `predict` without the training code.
     if name not in MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    importlib.import_module("erdfr_jax.runtime").set_up_jax()
+    importlib.import_module("erdfr_jax.system.runtime").set_up_jax()
     # Once it is a global, later uses do not come through here.
     globals()[name] = getattr(importlib.import_module(f"erdfr_jax.{MODULES[name]}"), name)
     return globals()[name]

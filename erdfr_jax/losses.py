@@ -6,19 +6,30 @@ Reference: Liu et al., "Few-Shot Class-Incremental Learning via Entropy-Regulari
 Replay", ECCV 2022.
 """
 
+from types import ModuleType
+
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
+
+from erdfr_jax.shapes import Tensor
 
 # Finite, so that a masked class gives 0 * MASKED = 0 where infinity would give NaN.
 MASKED = -1e9
 
 
-def unit(vectors: Array) -> Array:
+def library_of(*arrays: Tensor) -> ModuleType:
+    """NumPy unless an array is JAX's. Small work on the host then has nothing to compile."""
+    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
+
+
+def unit(vectors: Tensor) -> Tensor:
     """Scales the last axis to length one, with a finite gradient at zero."""
-    return vectors * jax.lax.rsqrt(jnp.square(vectors).sum(-1, keepdims=True) + 1e-12)
+    squares = (vectors * vectors).sum(-1, keepdims=True) + 1e-12
+    return vectors * (jax.lax.rsqrt(squares) if isinstance(squares, jax.Array) else squares**-0.5)
 
 
 def mask_logits(logits: Array, live: Array) -> Array:

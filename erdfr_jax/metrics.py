@@ -1,8 +1,8 @@
 """Benchmark metrics, in percent and per image. Undefined ones are None."""
 
-from typing import Any
-
 import numpy as np
+
+from erdfr_jax.shapes import Tree
 
 
 def accuracy(predictions: np.ndarray, labels: np.ndarray) -> float | None:
@@ -17,7 +17,7 @@ def harmonic_mean(first: float | None, second: float | None) -> float | None:
 
 def session_metrics(
     predictions: np.ndarray, labels: np.ndarray, base_classes: int
-) -> dict[str, Any]:
+) -> dict[str, Tree]:
     """Base and novel accuracy come from the same predictions, made among all classes seen."""
     is_base = labels < base_classes
     base = accuracy(predictions[is_base], labels[is_base])

@@ -1,64 +1,77 @@
-"""The algorithm: session 0, and then the same function for every later session."""
+"""The outer loop, over any method: session 0, and then the same function for every later one."""
 
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import jax
 import numpy as np
 
-from erdfr_jax.config import Config
+from erdfr_jax.config.schema import Config
 from erdfr_jax.data.images import LabelledImages, place_in_class
-from erdfr_jax.models.classifier import Classifier, Network
+from erdfr_jax.losses import unit
+from erdfr_jax.methods.base_head import held_out_of_training
+from erdfr_jax.methods.interface import Learned, Method, Pool, Session
+from erdfr_jax.methods.statistics import class_means
+from erdfr_jax.models.classifier import Network
 from erdfr_jax.models.head import random_rows
-from erdfr_jax.models.layers import Variables
-from erdfr_jax.replay import Replay
-from erdfr_jax.training import teaching
+from erdfr_jax.shapes import Features, Images, Scores, Tree, Variables
 from erdfr_jax.training.base import base_stage
-from erdfr_jax.training.base_head import fit_base_head, held_out_of_training
-from erdfr_jax.training.calibration import with_offset
-from erdfr_jax.training.inference import Progress, embeddings_of, features_of
 from erdfr_jax.training.stage import Loop, Stage
-from erdfr_jax.training.state import Pool, SessionState
-from erdfr_jax.training.statistics import class_means, unit
+
+
+@dataclass(frozen=True)
+class Learner:
+    """What is threaded from one session to the next."""
+
+    network: Network
+    variables: Variables
+    method: Method
+    state: Tree
+
+    def score(self, features: Features) -> Scores:
+        return self.method.score(self.state, features)
+
+
+@dataclass(frozen=True)
+class Runner:
+    """How the long work is done: a benchmark caches features and checkpoints its stages."""
+
+    embed: Callable[[Network, Variables, Images], Features]
+    loop: Loop
+    rng: Callable[[int], np.random.Generator]  # For the session of this number.
+
+
+def later_sessions(
+    learner: Learner, supports: Sequence[LabelledImages], first: int, runner: Runner
+) -> Iterator[tuple[Learner, Pool | None]]:
+    """Learns each support set from number `first` on. The base session's is number 0."""
+    capacity = supports[-1].labels.max() + 1
+    for number in range(first, len(supports)):
+        earlier = supports[:number] if learner.method.stores_images else ()
+        learner, pool = learn_session(learner, supports[number], number, capacity, runner, earlier)
+        yield learner, pool
 
 
 def learn_session(
-    state: SessionState,
-    shots: LabelledImages,
-    replay: Replay | None,
-    config: Config,
-    rng: np.random.Generator,
-    loop: Loop,
-    progress: Progress | None = None,
-) -> tuple[SessionState, Pool | None]:
-    """Learns the classes in `shots`. Old classes reach it only through `replay`."""
-    state = ready_for(state, shots.labels.max() + 1, config)
-    embeddings = embeddings_of(state.classifier, shots.images, progress)
-    if config.method == "prototypes":
-        return teaching.teach_prototypes(state, embeddings, shots.labels, rng), None
-    if config.method == "finetune":
-        config = teaching.as_finetuning(config)
-    if config.incremental.frozen and config.incremental.mirror and config.augment.flip:
-        embeddings = (embeddings + embeddings_of(state.classifier, shots.images[:, :, ::-1])) / 2
-
-    # 1. Train the generator against the frozen old model, which labels what it generates.
-    state, pool = replay(state, rng, loop) if replay else (state, None)
-    # 2. Train on the shots and the replayed samples together, with plain cross-entropy.
-    lesson = teaching.plan_lesson(
-        state, shots, embeddings, pool, config.incremental, config.favour, rng
+    learner: Learner,
+    support: LabelledImages,
+    number: int,
+    capacity: int,
+    runner: Runner,
+    earlier: Sequence[LabelledImages] = (),
+) -> tuple[Learner, Pool | None]:
+    method, backbone = learner.method, (learner.network, learner.variables)
+    features = runner.embed(*backbone, support.images)
+    session = Session(
+        *(number, features, support.labels, runner.rng(number), capacity, *backbone, runner.loop),
+        images=support.images if method.moves_backbone else None,
+        mirrored=runner.embed(*backbone, support.images[:, :, ::-1]) if method.mirrors else None,
+        earlier=earlier,
     )
-    if config.incremental.frozen:
-        return teaching.teach_frozen(state, lesson, config, rng), pool
-    return teaching.teach_moving(state, lesson, config, rng, loop), pool
-
-
-def ready_for(state: SessionState, classes: int, config: Config) -> SessionState:
-    """The same model, with room for `classes` and the scale that sessions train at."""
-    head = state.classifier.head.with_room_for(classes)
-    if state.statistics:
-        head = with_offset(head, state.statistics)
-    if config.incremental.scale and head.cosine:
-        head = head.replace(scale=np.float32(config.incremental.scale))
-    return state.replace(classifier=state.classifier.replace(head=head))
+    found = method.learn(learner.state, session)
+    state, moved, pool = found if isinstance(found, Learned) else Learned(found)
+    return dataclasses.replace(learner, variables=moved or learner.variables, state=state), pool
 
 
 @dataclass(frozen=True)
@@ -72,37 +85,38 @@ class Start:
     held_out: int = 0  # The images of each class that a trained model never saw.
 
 
-def plan_base(
-    start: Start, data: LabelledImages, config: Config, rng: np.random.Generator
-) -> Stage | None:
-    if start.origin == "trained" or not config.base.steps:
-        return None
-    classes, width = data.labels.max() + 1, start.network.width // start.network.turns
+def plan_base(start: Start, data: LabelledImages, config: Config, runner: Runner) -> Stage:
+    network, rng = start.network, runner.rng(0)
+    classes, width = data.labels.max() + 1, network.width // network.rotations
     rows = random_rows(classes * config.base.rotations, width, rng)
     training = np.flatnonzero(~held_out_of_training(data.labels, config.base.held_out))
     if start.origin == "pretrained":
         # A random head would wreck the features before it had learned anything.
         few = training[place_in_class(data.labels[training]) < 10]
-        features = features_of(start.network, start.variables, data.images[few])
+        features = runner.embed(network, start.variables, data.images[few])
         rows[:classes] = unit(class_means(unit(features[:, :width]), data.labels[few]))
-    return base_stage(start.network, start.variables, rows, data, training, config, rng)
+    return base_stage(network, start.variables, rows, data, training, config, rng)
 
 
-def learn_base(
-    start: Start,
-    stage: Stage | None,
-    data: LabelledImages,
-    config: Config,
-    loop: Loop,
-    progress: Progress | None = None,
-) -> SessionState:
-    """Session 0: runs the planned training, if any, and fits the head and the class statistics."""
-    variables, rows = start.variables, start.rows
-    held_out = held_out_of_training(data.labels, config.base.held_out if stage else start.held_out)
-    if stage:
-        trained = jax.device_get(loop(stage))
-        variables, rows = trained.variables, trained.params["rows"][: data.labels.max() + 1]
-    features = features_of(start.network, variables, data.images, progress)
-    rows = rows if config.base.rows == "trained" else None
-    head, statistics = fit_base_head(features, data.labels, held_out, rows, config.base)
-    return SessionState(Classifier(variables, head, start.network), statistics)
+def base_session(start: Start, data: LabelledImages, config: Config, runner: Runner) -> Session:
+    """Trains the backbone, if it is to be trained, and gives what any method starts from."""
+    classes, variables, rows, held_out = (
+        data.labels.max() + 1,
+        start.variables,
+        start.rows,
+        start.held_out,
+    )
+    if start.origin != "trained" and config.base.steps:
+        trained = jax.device_get(runner.loop(plan_base(start, data, config, runner)))
+        variables, rows = trained.variables, trained.params["rows"][:classes]
+        held_out = config.base.held_out
+    features = runner.embed(start.network, variables, data.images)
+    return Session(
+        *(0, features, data.labels, runner.rng(0), classes, start.network, variables, runner.loop),
+        trained_rows=rows,
+        held_out=held_out_of_training(data.labels, held_out),
+    )
+
+
+def started(method: Method, base: Session) -> Learner:
+    return Learner(base.network, base.variables, method, method.start(base))

@@ -15,9 +15,8 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from importlib import resources
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 from unittest import mock
 
 os.environ.update(JAX_PLATFORMS="cpu", JAX_SKIP_CUDA_CONSTRAINTS_CHECK="1")
@@ -26,6 +25,11 @@ import jax
 import numpy as np
 from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from steps import calls_of
+
+from erdfr_jax.config.flags import config_from, preset_names
+from erdfr_jax.models.device import has_bfloat16
+from erdfr_jax.training.parallel import AXIS, pmapped
 
 MIB = 2**20
 SHARE_THAT_JAX_TAKES = 0.75
@@ -37,14 +41,6 @@ COMPILER_OPTIONS = {
     # The machine code is never run, and buffers are assigned before it is made.
     "xla_gpu_disable_gpuasm_optimizations": True,
     "xla_backend_optimization_level": 0,
-}
-# Classes, base classes and base images. A folder has no size of its own, so it gets CUB's.
-DATASETS = {
-    "digits": (10, 6, 900),
-    "cifar100": (100, 60, 30_000),
-    "mini_imagenet": (100, 60, 30_000),
-    "cub200": (200, 100, 3_000),
-    "folder": (200, 100, 3_000),
 }
 
 
@@ -108,107 +104,10 @@ GPUS = {
 }
 
 
-class Call(NamedTuple):
-    name: str
-    step: Any  # Pmapped.
-    inputs: tuple[Any, Any, Any]
-    beside: Any  # The arrays that are on the device meanwhile, other than the step's own.
-
-
-def blank(*shape: int, dtype: Any = np.uint8) -> np.ndarray:
-    """An array of any size that takes no memory."""
-    return np.broadcast_to(np.zeros((), dtype), shape)
-
-
-def calls_of(preset: str) -> tuple[str, str, list[Call]]:
-    """The mapped axis, the precision and the steps of a run. All use of the package is here."""
-    from erdfr_jax import replay, sessions
-    from erdfr_jax.data.images import LabelledImages
-    from erdfr_jax.flagfiles import config_from
-    from erdfr_jax.models.backbones import variable_shapes
-    from erdfr_jax.models.classifier import Classifier
-    from erdfr_jax.models.head import head_of, random_rows
-    from erdfr_jax.models.layers import random_variables
-    from erdfr_jax.starting import network_for
-    from erdfr_jax.training import generator, incremental, inference, parallel, teaching
-    from erdfr_jax.training.state import Pool, SessionState
-    from erdfr_jax.training.statistics import statistics_from_rows
-
-    parallel.pmapped.cache_clear()  # A step that was traced for one card must not serve another.
-    config, rng = config_from({}, preset)[0], np.random.default_rng(0)
-    classes, base_classes, base_images = DATASETS[config.dataset]
-    network, none = network_for(config), parallel.no_batch()
-    variables = random_variables(variable_shapes(config.backbone), rng)
-    size, side = network.preprocessing.size, network.preprocessing.stored_size
-    calls: list[Call] = []
-
-    # The base stage, with its images, stays on the device until the run ends.
-    held: list[Any] = []
-    data = LabelledImages(blank(base_images, side, side, 3), np.arange(base_images) % base_classes)
-    start = sessions.Start(network, variables, "trained" if config.base_weights else "random")
-    if base := sessions.plan_base(start, data, config, rng):
-        inputs = base.state, base.constants, next(iter(base.batches(0)))
-        calls.append(Call("base", base.program[0], inputs, base.state))
-        held += [base.state, base.constants]
-
-    head = head_of(random_rows(base_classes, network.width, rng), 16)
-    statistics = statistics_from_rows(head)
-    if config.base.whiten and config.base.rows == "prototypes":
-        head = head.replace(centre=head.rows[0], whitening=np.eye(network.width, dtype=np.float32))
-    old = Classifier(variables, head.with_room_for(classes), network)
-    state, settings = SessionState(old, statistics), config.generator
-    if replay.trains_generator(config):
-        stage = replay.plan_generator(state, config, True, rng)
-        held.append(stage.state)
-        for step in dict.fromkeys(stage.program):
-            name = step.__name__.removesuffix("_step")
-            calls.append(Call(name, step, (stage.state, stage.constants, none), held))
-        step = parallel.pmapped(generator.sample_step, config=generator.without_budgets(settings))
-        inputs = stage.state.generator, (old, parallel.new_key(rng)), none
-        # Counted whole, which is more than the batches that wait to be fetched.
-        images = blank(settings.pool_size, size, size, 3, dtype=network.dtype)
-        calls.append(
-            Call(
-                "sample",
-                step,
-                inputs,
-                [held, images[: 1024 if config.incremental.frozen else None]],
-            )
-        )
-    else:
-        images = None
-
-    count = config.protocol.ways * config.protocol.shots
-    labels = base_classes + np.arange(count) % config.protocol.ways
-    shots = LabelledImages(blank(count, side, side, 3), labels)
-    replayed = random_rows(settings.pool_size, network.width, rng)
-    pool = Pool(replayed, np.arange(settings.pool_size) % base_classes, images)
-    embeddings = random_rows(count, network.width, rng)
-    lesson = teaching.plan_lesson(
-        state, shots, embeddings, pool, config.incremental, config.favour, rng
-    )
-    if config.incremental.frozen:
-        fits = 1 if config.favour == "none" else 1 + teaching.FOLDS
-        first = teaching.first_params(state, lesson, np.ones(count, bool), config.incremental, rng)
-        starts = teaching.first_state(jax.tree.map(lambda x: np.stack([x] * fits), first))
-        constants = lesson.replace(old=old.replace(variables={})), np.ones((fits, count), "f")
-        step = parallel.pmapped(incremental.frozen_session, config=config.incremental)
-        calls.append(Call("session", step, (starts, constants, none), held))
-    else:
-        stage = teaching.moving_stage(state, lesson, config, rng)
-        calls.append(Call("session", stage.program[0], (stage.state, stage.constants, none), held))
-
-    batch = inference.batch_size_for(network, base_images)
-    step = parallel.pmapped(inference.features_step, network=network, size=batch)
-    stored = blank(1, batch, side, side, 3)
-    calls.append(Call("features", step, (variables, None, stored), [held, stored, stored]))
-    return parallel.AXIS, network.dtype.name, calls
-
-
-def lowered_for(gpu: Gpu, axis: str, call: Call) -> Any:
+def lowered_for(gpu: Gpu, pmapped_step: Any, arguments: tuple) -> Any:
     """pmap runs only on devices that exist, so this is the `shard_map` that it stands for."""
-    mesh, step = Mesh(gpu.devices, (axis,)), call.step.__wrapped__
-    specs = PartitionSpec(), PartitionSpec(), PartitionSpec(axis)
+    mesh, step = Mesh(gpu.devices, (AXIS,)), pmapped_step.__wrapped__
+    specs = PartitionSpec(), PartitionSpec(), PartitionSpec(AXIS)
 
     def on_one_device(state: Any, constants: Any, batch: Any) -> Any:
         return step(state, constants, jax.tree.map(lambda x: x[0], batch))
@@ -220,7 +119,7 @@ def lowered_for(gpu: Gpu, axis: str, call: Call) -> Any:
     mapped = jax.shard_map(
         on_one_device, mesh=mesh, in_specs=specs, out_specs=PartitionSpec(), check_vma=False
     )
-    inputs = (jax.tree.map(abstract(s), x) for s, x in zip(specs, call.inputs, strict=True))
+    inputs = (jax.tree.map(abstract(s), x) for s, x in zip(specs, arguments, strict=True))
     return jax.jit(mapped, keep_unused=True).lower(*inputs)
 
 
@@ -231,26 +130,31 @@ def bytes_of(tree: Any) -> int:
 def measure(gpu: Gpu, preset: str, known: dict[str, Any], programs: Path | None) -> dict[str, Any]:
     """Each step's MiB. `known` holds the programs compiled so far, which presets often share."""
     with gpu.pretended():
-        axis, precision, calls = calls_of(preset)
-        lowerings = [lowered_for(gpu, axis, call) for call in calls]
+        pmapped.cache_clear()  # A step that was traced for one card must not serve another.
+        precision = "bfloat16" if has_bfloat16() else "float32"
+        lowerings = [
+            (call, step, lowered_for(gpu, step, call.inputs))
+            for call in calls_of(config_from({}, preset)[0])
+            for step in dict.fromkeys(call.program)
+        ]
     memory = {}
-    for call, lowered in zip(calls, lowerings, strict=True):
+    for call, step, lowered in lowerings:
+        label = "auxiliary" if step.__name__ == "auxiliary_step" else call.name
         key = hashlib.sha256((gpu.name + lowered.as_text()).encode()).hexdigest()
         if key not in known:
             compiled = lowered.compile(COMPILER_OPTIONS)
             known[key] = compiled.memory_analysis()
             if programs:
-                name = f"{preset}-{call.name}-sm{gpu.compute_capability}.hlo"
+                name = f"{preset}-{label}-sm{gpu.compute_capability}.hlo"
                 (programs / name).write_text(compiled.as_text())
         used = known[key]
         own = used.argument_size_in_bytes + used.output_size_in_bytes + used.temp_size_in_bytes
-        memory[call.name] = round((own + bytes_of(call.beside)) / MIB)
+        memory[label] = round((own + bytes_of(call.beside)) / MIB)
     return {"precision": precision, "memory_mib": memory}
 
 
 def main() -> int:
-    folder = resources.files("erdfr_jax") / "presets"
-    presets = sorted(Path(x.name).stem for x in folder.iterdir() if x.name.endswith(".flags"))
+    presets = preset_names()
     parser = argparse.ArgumentParser(description="Compiles the presets for GPUs, with no GPU.")
     parser.add_argument("--output", type=Path, help="A JSON file for the results.")
     parser.add_argument("--presets", nargs="+", choices=presets, default=presets)

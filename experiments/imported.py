@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 import erdfr_jax as erdfr
-from erdfr_jax.atomic import write_json
 from erdfr_jax.data.folders import class_folders, decoded_classes
 from erdfr_jax.metrics import accuracy
-from erdfr_jax.training.inference import embeddings_of, labels_of
+from erdfr_jax.system.atomic import write_json
+from erdfr_jax.training.embedding import embeddings_of, labels_of
 
 
 def measure(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 # The runs behind docs/results.md. From the repository root:
 #   bash experiments/measure.sh TABLE...
 # DATA is the data folder, and AUTHORS the authors' base model. Runs go to $RUNS/TABLE, and their
-# results.json files to experiments/results/TABLE.
+# summary to experiments/results/TABLE.csv.
 set -euo pipefail
 DATA=${DATA:-data}
 AUTHORS=${AUTHORS:-model_base_60.pth}
@@ -19,9 +19,9 @@ authors() {
   local flags=(--flagfile=cifar100_authors.flags --base_weights="$AUTHORS" --generator.space=features)
   run 1-features "${flags[@]}" --seeds=0,1,2
   flags+=(--base_weights="$RUNS/authors/1-features/erdfr-seed0")
-  run 2-prototypes "${flags[@]}" --method=prototypes
+  run 2-prototypes "${flags[@]}" --methods=prototypes,calibrated,teen,fecam,ranpac
   run 3-balance "${flags[@]}" --seeds=0,1,2 --favour=balance
-  run 4-draws "${flags[@]}" --methods=erdfr,prototypes --draws=10,11,12,13,14
+  run 4-draws "${flags[@]}" --methods=erdfr,prototypes,calibrated --draws=10,11,12,13,14
   run 5-real "${flags[@]}" --method=real_replay
   run 6-pixels "${flags[@]}" --generator.space=pixels --generator.batch_size=32 \
     --generator.rounds=150 --generator.warm_rounds=10 --generator.pool_size=1024
@@ -64,8 +64,8 @@ write_proxy() {
 import sys
 from pathlib import Path
 from PIL import Image
-from erdfr_jax.data.cifar import read_cifar100
-from erdfr_jax.data.download import Store
+from erdfr_jax.data.datasets.cifar import read_cifar100
+from erdfr_jax.data.datasets.download import Store
 
 train = read_cifar100(Store(Path(sys.argv[1]), Path(sys.argv[1]))).train
 for label in range(20):
@@ -79,10 +79,10 @@ EOF
 base_recipe() {
   write_proxy
   local flags=("${PROXY[@]}" --base.steps=1200 --noaugment.policy --nobase.average_weights)
-  local turned=--base_weights="$RUNS/$table/rot/prototypes-seed0-draw0"
+  local rotated=--base_weights="$RUNS/$table/rot/prototypes-seed0-draw0"
   run rot "${flags[@]}"
-  run rot_noavg "${flags[@]}" "$turned" --nobase.average_rotations
-  run rot_nowhite "${flags[@]}" "$turned" --nobase.whiten
+  run rot_noavg "${flags[@]}" "$rotated" --nobase.average_rotations
+  run rot_nowhite "${flags[@]}" "$rotated" --nobase.whiten
   flags+=(--base.rotations=1 --nobase.average_rotations)
   run spread "${flags[@]}"
   run policy "${flags[@]}" --augment.policy
@@ -160,16 +160,6 @@ small_budgets() {
     --generator.rounds=20 --generator.warm_rounds=2 --generator.pool_size=256
 }
 
-# The remaining presets for a few steps on a few classes, to show that they run.
-smoke() {
-  for preset in mini_imagenet_paper cub200_paper; do
-    run "$preset" --flagfile=$preset.flags --protocol.base_classes=2 --protocol.ways=1 \
-      --protocol.sessions=1 --base.steps=4 --base.batch_size=4 --nobase.average_rotations \
-      --generator.rounds=1 --generator.batch_size=4 --generator.pool_size=8 \
-      --incremental.steps=2 --incremental.replay_size=4
-  done
-}
-
 # The presets as they stand. These need an accelerator.
 full() {
   local both=--methods=erdfr,prototypes
@@ -182,8 +172,5 @@ full() {
 
 for table in "$@"; do
   "$table"
-  (cd "$RUNS" && find "$table" -name results.json) | while read -r file; do
-    mkdir -p "$RESULTS/$(dirname "$file")"
-    cp "$RUNS/$file" "$RESULTS/$file"
-  done
+  python experiments/collect.py "$RUNS/$table" "$RESULTS/$table.csv"
 done

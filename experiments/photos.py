@@ -12,8 +12,8 @@ from typing import Any
 
 from processes import timed
 
-from erdfr_jax.atomic import write_json
 from erdfr_jax.data.folders import class_folders
+from erdfr_jax.system.atomic import write_json
 
 BASE_PHOTOS, WAYS, SHOTS = 20, 5, 5
 

@@ -17,7 +17,7 @@ import numpy as np
 from PIL import Image
 from processes import timed
 
-from erdfr_jax.atomic import write_json
+from erdfr_jax.system.atomic import write_json
 
 Rows = Iterator[dict[str, Any]]
 

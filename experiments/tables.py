@@ -3,6 +3,8 @@
 A table stands between `<!-- table NAME -->` and `<!-- end -->`.
 """
 
+import csv
+import fnmatch
 import json
 import re
 import statistics
@@ -10,10 +12,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from erdfr_jax import settings
-from erdfr_jax.config import Config
-from erdfr_jax.reporting import summary
-from erdfr_jax.reporting.tables import as_markdown
+from erdfr_jax.benchmark.report.summary import MEASURES, spread_text
+from erdfr_jax.config import fields
+from erdfr_jax.config.schema import Config
+from erdfr_jax.system.tables import as_markdown
 
 ROOT = Path(__file__).parent.parent
 RESULTS = ROOT / "experiments/results"
@@ -34,8 +36,11 @@ RUNS = {
         "erdfr, pixel replay (small budget)": "6-*",
         "erdfr, feature replay, favour=balance": "3-*",
         "real_replay": "5-*",
-        "prototypes": "2-*",
+        "prototypes": "2-*/prototypes*",
+        "calibrated prototypes": "2-*/calibrated*",
+        **{name: f"2-*/{name}*" for name in ("teen", "fecam", "ranpac")},
         "Other draws: erdfr, feature replay": "4-*/erdfr*",
+        "Other draws: calibrated prototypes": "4-*/calibrated*",
         "Other draws: prototypes": "4-*/prototypes*",
     },
     "validation": {
@@ -95,39 +100,45 @@ def read(name: str) -> dict[str, Any]:
     return json.loads((RESULTS / name).read_text())
 
 
-def coverage_text(runs: list[summary.Run]) -> str | None:
-    lasts = [run.results["sessions"][-1] for run in runs]
-    if lasts[0]["coverage"] is None:
-        return None
-    return f"{statistics.fmean(x['coverage'] for x in lasts):.0f} of {lasts[0]['old_classes']}"
+def runs_of(study: str, pattern: str) -> list[dict[str, str]]:
+    """The study's runs whose folder, or a folder above it, matches."""
+    rows = csv.DictReader((RESULTS / f"{study}.csv").read_text().splitlines())
+    return [row for row in rows if fnmatch.fnmatch(row["run"] + "/", f"{pattern}/*")]
+
+
+def column(runs: list[dict[str, str]], name: str) -> list[float]:
+    return [float(run[name]) for run in runs if run[name]]
+
+
+def spread(values: list[float]) -> str | None:
+    deviation = statistics.stdev(values) if len(set(values)) > 1 else None
+    return spread_text(statistics.fmean(values), deviation)
+
+
+def coverage_text(runs: list[dict[str, str]]) -> str | None:
+    counts = column(runs, "coverage")
+    return f"{statistics.fmean(counts):.0f} of {runs[0]['old_classes']}" if counts else None
 
 
 def run_table(name: str) -> Table:
-    rows = []
-    for title, pattern in RUNS[name].items():
-        runs = summary.read_runs(sorted((RESULTS / name).glob(pattern)))
-        (row,) = summary.readable_table([summary.Group(title, runs)], published=False)[1]
-        rows.append([*row, coverage_text(runs)])
-    return ["", "runs", *summary.MEASURES, "coverage"], rows
+    groups = {title: runs_of(name, pattern) for title, pattern in RUNS[name].items()}
+    return ["", "runs", *MEASURES, "coverage"], [
+        [title, len(runs), *(spread(column(runs, m)) for m in MEASURES), coverage_text(runs)]
+        for title, runs in groups.items()
+    ]
 
 
 def paired_table() -> Table:
     rows = []
-    for title, folder in PAIRED.items():
-        ours, theirs = (
-            summary.read_runs(sorted((RESULTS / folder).rglob(f"{method}-*")))
-            for method in ("erdfr", "prototypes")
+    for title, place in PAIRED.items():
+        study, _, folder = place.partition("/")
+        ours, theirs = (runs_of(study, f"{folder or '*'}/{x}-*") for x in ("erdfr", "prototypes"))
+        columns = column(ours, "first"), column(ours, "last"), column(theirs, "last")
+        gains = [a - b for a, b in zip(*columns[1:], strict=True)]
+        signed = [f"{gain:+.2f}" for gain in (statistics.fmean(gains), min(gains))]
+        rows.append(
+            [title, len(gains), *map(statistics.fmean, columns), *signed, coverage_text(ours)]
         )
-        gains = [
-            a.results["sessions"][-1]["accuracy"] - b.results["sessions"][-1]["accuracy"]
-            for a, b in zip(ours, theirs, strict=True)
-        ]
-        means = [
-            summary.mean_and_deviation(runs, measure)[0]
-            for runs, measure in ((ours, "first"), (ours, "last"), (theirs, "last"))
-        ]
-        spread = [f"{gain:+.2f}" for gain in (statistics.fmean(gains), min(gains))]
-        rows.append([title, len(gains), *means, *spread, coverage_text(ours)])
     return [
         "preset",
         "runs",
@@ -207,12 +218,12 @@ def accelerator_table() -> Table:
 
 def flag_table() -> str:
     lines = ["| Flag | Default | Meaning | Takes |", "| --- | --- | --- | --- |"]
-    for name, field, value in settings.walk(Config()):
+    for name, field, value in fields.walk(Config()):
         cells = (
             f"`--{name}`",
-            settings.as_text(value),
+            fields.as_text(value),
             field.metadata["help"],
-            settings.allowed(field),
+            fields.allowed(field),
         )
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)

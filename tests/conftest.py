@@ -13,7 +13,7 @@ import pytest
 from helpers import TINY, run
 
 from erdfr_jax.cli.main import main
-from erdfr_jax.runtime import set_up_jax
+from erdfr_jax.system.runtime import set_up_jax
 
 set_up_jax()
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25)

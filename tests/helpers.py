@@ -12,8 +12,11 @@ from PIL import Image
 from safetensors.numpy import load_file
 
 from erdfr_jax.cli.main import main
+from erdfr_jax.config.flags import config_from, read_flags
 from erdfr_jax.errors import UserError
-from erdfr_jax.flagfiles import config_from, read_flags
+from erdfr_jax.models.backbone import layout
+from erdfr_jax.models.catalogue import BACKBONES
+from erdfr_jax.storage.starting import network_for
 
 ROOT = Path(__file__).parent.parent
 FIXTURES = ROOT / "tests/fixtures"
@@ -130,3 +133,12 @@ def from_hub(fetch):
         if "Hugging Face hub" not in str(error) or os.environ.get("CI"):
             raise
         pytest.skip("the Hugging Face hub cannot be reached")
+
+
+def variable_shapes(name):
+    return layout(BACKBONES[name], 32)[0]
+
+
+def network_of(*flags):
+    config = config_of(*flags)
+    return network_for(config, BACKBONES[config.backbone])

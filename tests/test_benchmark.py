@@ -24,9 +24,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import erdfr_jax
 from erdfr_jax import sessions
-from erdfr_jax.data import catalogue
-from erdfr_jax.data.digits import read_digits
-from erdfr_jax.settings import as_text
+from erdfr_jax.config.fields import as_text
+from erdfr_jax.data.datasets import catalogue
+from erdfr_jax.data.datasets.digits import read_digits
 
 MOVING = "--incremental.stages=last", "--incremental.old_rate=1e-4"
 
@@ -110,7 +110,7 @@ def test_nothing_compiles_again_as_the_head_grows(flags, monkeypatch, caplog):
 )
 def test_each_ablation_changes_the_new_rows_only(finished, flag):
     run("run", *TINY, f"--base_weights={finished}", flag)
-    rows, usual = (weights(folder)["classifier/head/rows"] for folder in ("run", finished))
+    rows, usual = (weights(folder)["state/head/rows"] for folder in ("run", finished))
     np.testing.assert_array_equal(rows[:6], usual[:6])
     assert (rows[6:10] != usual[6:10]).any()
 
@@ -120,7 +120,7 @@ def test_shots_are_mirrored_only_where_flips_are_allowed(finished):
     run("digits", *flags)
     assert_same_weights("digits", finished)
     run("flipped", *flags, "--augment.flip")
-    means, usual = (weights(folder)["statistics/means"] for folder in ("flipped", finished))
+    means, usual = (weights(folder)["state/statistics/means"] for folder in ("flipped", finished))
     assert (np.linalg.norm(means[6:] - usual[6:], axis=1) > 0.01).all()
 
 
@@ -128,8 +128,8 @@ def test_a_reused_base_model_gives_the_same_run(finished):
     run("run", *TINY, f"--base_weights={finished}")
     assert_same_weights("run", finished)
     run("refit", *TINY, f"--base_weights={finished}", "--nobase.whiten", "--base.average_rotations")
-    assert weights("refit")["classifier/head/rows"].shape == (32, 128)
-    assert "classifier/head/whitening" not in weights("refit")
+    assert weights("refit")["state/head/rows"].shape == (32, 128)
+    assert "state/head/whitening" not in weights("refit")
 
 
 def test_a_base_model_that_saw_other_images_is_refused(finished, refused):
@@ -151,7 +151,6 @@ def test_base_weights_from_a_file_keep_their_rows(refused):
 
 
 def test_streaming_gives_the_same_weights(finished):
-    pytest.importorskip("grain")
     run("run", *TINY, "--stream")
     assert_same_weights("run", finished)
 
@@ -189,12 +188,11 @@ def test_stored_format_1_opens_and_resumes():
     workdir = shutil.copytree(FIXTURES / "format1/workdir", "run")
     stored, before = json.loads(Path("run/run.json").read_text())["settings"], results(workdir)
     flags = [f"--{name}={as_text(value)}" for name, value in stored.items()]
-    found = run(workdir, *flags, "--incremental.mirror")
+    found = run(workdir, *flags)
     assert found["sessions"][:2] == before["sessions"]
     assert found["sessions"][2]["accuracy"] > 60
-    # It goes on as it began, without the settings that it predates.
-    assert not found["settings"]["incremental.mirror"]
-    assert not found["settings"]["generator.anchor"]
+    assert run(workdir, *flags) == found
+    assert erdfr_jax.load("run/model").class_names == tuple("0123456789")
 
 
 def test_a_finished_run_keeps_its_results_and_gets_back_lost_ones(finished):

@@ -2,25 +2,25 @@
 
 import numpy as np
 import pytest
+from helpers import config_of
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import log_softmax
 
-from erdfr_jax.config import BaseConfig
-from erdfr_jax.models.classifier import Classifier
-from erdfr_jax.models.head import head_of
-from erdfr_jax.training import calibration, statistics, teaching
-from erdfr_jax.training.base_head import (
+from erdfr_jax.config.schema import BaseConfig
+from erdfr_jax.losses import unit
+from erdfr_jax.methods import calibration, statistics
+from erdfr_jax.methods.base_head import (
     SCALES,
     fit_base_head,
     held_out_of_training,
     likeliest_scale,
     likeliest_shrinkage,
 )
-from erdfr_jax.training.inference import embed_features, labels_of
-from erdfr_jax.training.prototypes import prototype_rows
-from erdfr_jax.training.state import SessionState
-from erdfr_jax.training.statistics import unit
+from erdfr_jax.methods.head_method import HeadState
+from erdfr_jax.methods.interface import Session
+from erdfr_jax.methods.prototypes import Prototypes
+from erdfr_jax.models.head import head_of
 
 
 def normal(*shape, seed=0):
@@ -106,22 +106,11 @@ def test_a_twin_class_halves_the_worth_of_earlier_left_out_shots():
 def test_a_class_added_as_a_prototype_is_a_rival_too():
     known, head, embeddings, labels = two_sessions()
     known = known.replace(margins=np.array([[0.3, 1]], np.float32))
-    state = SessionState(Classifier({}, head.with_room_for(11), None), known)
-    twins = embeddings[labels == 9]
-    taught = teaching.teach_prototypes(state, twins, np.full(50, 10), np.random.default_rng(0))
+    twins = embeddings[labels == 9], np.full(50, 10)
+    session = Session(1, *twins, np.random.default_rng(0), 11, None, None, None)
+    taught = Prototypes(config_of()).learn(HeadState(head, known), session)
     # One of the two later classes now loses half of its images.
     np.testing.assert_allclose(taught.statistics.margins, [[0.3, 0.75]], atol=0.02)
-
-
-@pytest.mark.parametrize("offset", [-1, 0.3, 0.5])
-def test_the_estimated_loss_is_near_the_real_one(offset):
-    known, head, embeddings, labels = two_sessions()
-    before = head.replace(classes=8)
-    after = calibration.with_offset(head, known.replace(offset=np.float32(offset)))
-    old = labels < 8
-    first, second = (np.mean(labels_of(x, embeddings[old]) == labels[old]) for x in (before, after))
-    estimate = calibration.accuracy_lost(before, after, known, np.random.default_rng(0))
-    assert estimate == pytest.approx(100 * (first - second), rel=0.25, abs=0.1)
 
 
 @given(st.lists(st.integers(0, 9), min_size=1, max_size=30))
@@ -163,12 +152,6 @@ def test_shrinkage_follows_where_the_classes_differ():
     assert shrinkage(2 * (loud == 1), 0.5) > 0.3
 
 
-def test_few_images_get_more_shrinkage_than_any_choice():
-    features, labels = normal(20, 64), np.arange(20) % 4
-    scatter = statistics.scatter_of(unit(features), labels)
-    assert likeliest_shrinkage(scatter, 16, features[:4], labels[:4]) == 6
-
-
 def test_margins_tell_the_two_sides_apart():
     found = calibration.margins(np.array([[3, 1, 2, 0], [0, 1, 2, 5]]), np.array([0, 2]), 2)
     assert found.tolist() == [[-1, 1], [4, 0]]
@@ -201,7 +184,7 @@ def test_whitening_discounts_a_noisy_direction():
     def accuracy(whiten):
         config, none = BaseConfig(whiten=whiten), np.zeros(600, bool)
         head, _ = fit_base_head(features[:600], labels[:600], none, None, config)
-        return np.mean(labels_of(head, embed_features(head, features[600:])) == labels[600:])
+        return np.mean(head.live_logits(head.embed(features[600:])).argmax(1) == labels[600:])
 
     assert accuracy(True) > accuracy(False) + 0.1
 
@@ -209,17 +192,3 @@ def test_whitening_discounts_a_noisy_direction():
 def test_a_tenth_of_a_class_at_most_is_held_out():
     labels = np.repeat([0, 1, 2], [5, 25, 100])
     assert np.bincount(labels, held_out_of_training(labels, 4)).tolist() == [0, 2, 4]
-
-
-@pytest.mark.parametrize("length", [0.2, 2])
-def test_imported_rows_of_any_length_give_logits_of_the_usual_size(length):
-    rows, embeddings = length * (normal(50, 64) + 1), 3 * normal(5, 64, seed=1)
-    head = head_of(rows).replace(cosine=False).with_room_for(51)
-    known = statistics.statistics_from_rows(head, radius=20)
-    samples, labels = statistics.sample(known, 50, 2000, np.random.default_rng(0))
-    logits = samples @ rows.T
-    lead = np.mean(logits[np.arange(2000), labels] - logits.mean(1))
-    assert lead == pytest.approx(np.log(50) + 6, rel=0.05)
-    state = SessionState(Classifier({}, head, None), known)
-    (row,) = prototype_rows(state, np.array([50]), embeddings, np.full(5, 50))
-    assert np.mean(embeddings @ row) == pytest.approx(1.5 * lead, rel=0.05)

@@ -8,12 +8,12 @@ from helpers import COLOURS, cifar_records, config_of, write_cifar, write_classe
 from hypothesis import given
 from hypothesis import strategies as st
 
-from erdfr_jax.data.catalogue import read_dataset
+from erdfr_jax.config.preprocessing import Preprocessing
+from erdfr_jax.data.datasets.catalogue import read_dataset
+from erdfr_jax.data.datasets.digits import read_digits
 from erdfr_jax.data.decoded import decoded_once
-from erdfr_jax.data.digits import read_digits
-from erdfr_jax.data.protocol import cut
+from erdfr_jax.data.protocol import protocol_of
 from erdfr_jax.errors import UserError
-from erdfr_jax.preprocessing import Preprocessing
 
 SMALL = Preprocessing(8, 8)
 LIST = Path("data/index_list/cifar100/session_2.txt")
@@ -22,7 +22,7 @@ DIGITS = read_digits()
 
 def cut_of(*flags):
     config = config_of(*flags)
-    return cut(read_dataset(config, SMALL), config)
+    return protocol_of(read_dataset(config, SMALL), config)
 
 
 def test_cifar_layouts_agree():
@@ -81,7 +81,7 @@ def test_bad_data_stops_the_run_before_training(refused):
 def test_any_protocol_cuts_cleanly(base, ways, shots, seed, validation):
     values = {"base_classes": base, "ways": ways, "shots": shots, "draw_seed": seed}
     flags = [f"--protocol.{name}={value}" for name, value in values.items()]
-    plan = cut(
+    plan = protocol_of(
         DIGITS, config_of(*flags, "--protocol.sessions=auto", f"--protocol.validation={validation}")
     )
     assert len(plan.rows) == 1 + (10 - base) // ways
@@ -180,3 +180,13 @@ def test_prepared_tfds_dataset(monkeypatch):
     np.testing.assert_allclose(test.images.mean((1, 2)), expected, atol=8)
     with pytest.raises(UserError, match="No prepared TFDS dataset absent"):
         read_dataset(config_of("--dataset=tfds:absent"), SMALL)
+
+
+def test_class_order_base_limit_and_few_shot_base():
+    plan = protocol_of(DIGITS, config_of("--protocol.order_seed=1", "--protocol.base_images=7"))
+    names, train = plan.dataset.class_names, plan.dataset.train
+    assert sorted(names) == DIGITS.class_names != names
+    assert [int(names[label]) for label in train.labels] == DIGITS.train.labels.tolist()
+    assert np.bincount(train.labels[plan.rows[0]]).tolist() == [7] * 6
+    plan = protocol_of(DIGITS, config_of("--protocol.base_classes=0", "--protocol.sessions=auto"))
+    assert [len(rows) for rows in plan.rows] == [10] * 5

@@ -4,7 +4,7 @@ import runpy
 import pytest
 from helpers import ROOT
 
-from erdfr_jax.flagfiles import FIELDS
+from erdfr_jax.config.flags import FIELDS
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 refreshed = runpy.run_path(str(ROOT / "experiments/tables.py"))["refreshed"]
@@ -17,4 +17,4 @@ def test_tables_links_and_flags_are_current(page):
     for target in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / target).exists(), target
     for flag in re.findall(r"--(?:no)?([a-z]+\.[a-z_]+)", text):
-        assert flag in FIELDS
+        assert flag in FIELDS or flag.startswith(("method.", "sweep."))

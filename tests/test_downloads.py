@@ -4,20 +4,21 @@ import functools
 import hashlib
 import http.server
 import io
+import itertools
 import tarfile
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from helpers import COLOURS, config_of, write_cifar, write_photo
+from helpers import COLOURS, config_of, variable_shapes, write_cifar, write_photo
 
 from erdfr_jax.cli.main import main
-from erdfr_jax.data import download
-from erdfr_jax.data.catalogue import read_dataset
-from erdfr_jax.data.protocol import cut
+from erdfr_jax.data.datasets import download
+from erdfr_jax.data.datasets.catalogue import read_dataset
+from erdfr_jax.data.protocol import protocol_of
 from erdfr_jax.errors import UserError
-from erdfr_jax.models.backbones import variable_shapes
 from erdfr_jax.models.layers import random_variables
 from erdfr_jax.models.torch_names import to_torch
 
@@ -87,7 +88,7 @@ def publish_cifar(publish):
 
 def test_cifar_and_its_lists_come_from_a_mirror(publish):
     config = config_of("--dataset=cifar100", f"--mirror={publish_cifar(publish)}/")
-    assert cut(read_dataset(config, None), config).standard
+    assert protocol_of(read_dataset(config, None), config).standard
     assert len(list(Path("data/index_list/cifar100").iterdir())) == 9
 
 
@@ -128,7 +129,7 @@ def test_a_new_machine_unpacks_kept_downloads_and_fetches_nothing(publish):
     for folder in ("first", "second"):
         publish.server.starts.clear()
         config = config_of("--dataset=cifar100", f"--data_dir={folder}", "--download_dir=drive")
-        assert cut(read_dataset(config, None), config).standard
+        assert protocol_of(read_dataset(config, None), config).standard
     assert not publish.server.starts
 
 
@@ -180,21 +181,21 @@ def write_cub():
     pack(root, "server/CUB_200_2011.tgz")
 
 
-def test_cub200_with_no_other_flag_fetches_forecasts_and_starts(publish, monkeypatch, capsys):
-    from erdfr_jax import starting
-    from erdfr_jax.running import forecast, supervisor
-    from erdfr_jax.training import inference
+def test_cub200_with_no_other_flag_fetches_warns_and_starts(publish, monkeypatch, capsys):
+    from erdfr_jax.benchmark import run, supervisor
+    from erdfr_jax.storage import starting
+    from erdfr_jax.training import embedding
 
     write_cub()
     publish()
     # Full-size steps take minutes on a CPU, so they are planned here but not executed.
     weights = to_torch(random_variables(variable_shapes("resnet18"), np.random.default_rng(0)))
     monkeypatch.setattr(starting, "read_weights", lambda _: weights)
-    monkeypatch.setattr(forecast, "compile_ahead", lambda *_: [])
-    monkeypatch.setattr(forecast, "seconds_for", lambda _: 5.0)
+    monkeypatch.setattr(run, "time", SimpleNamespace(perf_counter=itertools.count().__next__))
     monkeypatch.setattr(
-        inference, "pmapped", lambda *_, size, **__: lambda *_: np.ones((size, 512))
+        embedding, "pmapped", lambda *_, size, **__: lambda *_: np.ones((size, 512), "f")
     )
+    monkeypatch.setenv("ERDFR_CACHE", "cache")
 
     def stop(_, stage):
         raise UserError(f"reached {stage.name} on {len(stage.constants.images)} images")
@@ -203,6 +204,5 @@ def test_cub200_with_no_other_flag_fetches_forecasts_and_starts(publish, monkeyp
     main(["run", "--flagfile=cub200.flags"])
     said = capsys.readouterr().err
     assert "100 base classes, then 10 sessions of 10-way 5-shot (standard lists)" in said
-    assert "Expected time on 1 x cpu: about" in said
     assert "add --quick" in said
     assert "reached base on 500 images" in said

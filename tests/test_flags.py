@@ -3,13 +3,13 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import config_of
+from helpers import config_of, network_of
 from hypothesis import given
 from hypothesis import strategies as st
 
-from erdfr_jax import settings
+from erdfr_jax.config import fields
+from erdfr_jax.config.flags import FIELDS, preset_names
 from erdfr_jax.errors import UserError
-from erdfr_jax.flagfiles import FIELDS, preset_names
 
 CLEAN = "--seed=3", "--workdir=my runs/a#1", "--base.rate=0.5", "--augment.flip=false"
 
@@ -95,34 +95,34 @@ def test_presets_hold_what_they_promise(name):
 @pytest.mark.parametrize(("name", "field"), FIELDS.items(), ids=list(FIELDS))
 def test_every_flag_has_help_a_range_and_a_default_that_reads_back(name, field):
     assert field.metadata["help"].endswith(".")
-    assert settings.parse(name, field, settings.as_text(field.default)) == field.default
-    if settings.kind_of(field)[0] in (int, float):
+    assert fields.parse(name, field, fields.as_text(field.default)) == field.default
+    if fields.kind_of(field)[0] in (int, float):
         with pytest.raises(UserError):
-            settings.parse(name, field, "-1")
+            fields.parse(name, field, "-1")
 
 
 @given(st.sampled_from(sorted(FIELDS)), st.text(max_size=12))
 def test_any_text_is_a_value_or_a_message(name, text):
     try:
-        value = settings.parse(name, FIELDS[name], text)
+        value = fields.parse(name, FIELDS[name], text)
     except UserError as error:
         assert name in str(error)
     else:
-        assert settings.parse(name, FIELDS[name], settings.as_text(value)) == value
+        assert fields.parse(name, FIELDS[name], fields.as_text(value)) == value
 
 
 def test_senseless_combinations_are_refused(refused):
     assert "frozen" in refused("run", "--flagfile=cifar100_paper", "--generator.space=features")
     assert "Give all of" in refused("run", "--cluster.processes=2")
     assert "--seed takes" in refused("run", "--seeds=0,x")
-    assert "does not apply" in refused("learn", "a", "b", "--output=c", "--backbone=resnet18")
+    assert "does not apply" in refused("learn", "a", "b", "--output=c", "--base.steps=1")
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["run", "--help"], ["run", "--sead=1"]])
 def test_help_and_flag_errors_import_no_jax(arguments):
     command = [sys.executable, "-X", "importtime", "-m", "erdfr_jax", *arguments]
     imports = subprocess.run(command, capture_output=True, text=True).stderr
-    assert "erdfr_jax.flagfiles" in imports
+    assert "erdfr_jax.config.flags" in imports
     assert " jax\n" not in imports
 
 
@@ -147,3 +147,19 @@ def test_quick_cuts_the_budgets_that_the_user_did_not_set(name):
     assert quick.base.steps <= usual.base.steps / 10
     assert quick.generator.rounds <= usual.generator.rounds / 10
     assert quick.generator.warm_rounds == 77
+
+
+@pytest.mark.parametrize(
+    ("flags", "sizes"),
+    [
+        (["--dataset=cifar100", "--backbone=dinov2_small"], (224, 224)),
+        (["--dataset=cub200", "--backbone=vit_base"], (224, 248)),
+        (["--dataset=mini_imagenet", "--pretrained=auto"], (224, 256)),
+        (["--dataset=mini_imagenet"], (84, 92)),
+        (["--dataset=cifar100", "--backbone=resnet18"], (32, 32)),
+        (["--dataset=cifar100", "--backbone=vit_small", "--image_size=112"], (112, 112)),
+    ],
+)
+def test_a_pretrained_backbone_has_its_own_input_on_every_dataset(flags, sizes):
+    preprocessing = network_of(*flags).preprocessing
+    assert (preprocessing.size, preprocessing.stored_size) == sizes

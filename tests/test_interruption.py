@@ -30,7 +30,7 @@ setattr(owner, {name!r}, watched)
 
 
 def at_step(number, action):
-    return at_call("erdfr_jax.running.supervisor:Supervisor", "stop_if_asked", number, action)
+    return at_call("erdfr_jax.benchmark.supervisor:Supervisor", "stop_if_asked", number, action)
 
 
 def progress(workdir="run"):
@@ -39,7 +39,7 @@ def progress(workdir="run"):
 
 
 def wait_for_training(process):
-    assert any("Expected time" in line for line in process.stderr)
+    assert any("base classes, then" in line for line in process.stderr)
 
 
 def test_kills_at_random_moments_change_nothing(finished):
@@ -56,7 +56,9 @@ def test_kills_at_random_moments_change_nothing(finished):
     assert_same_weights("run", finished)
 
 
-@pytest.mark.parametrize("place", [("erdfr_jax.atomic", "sync", 9), ("shutil", "rmtree", 12)])
+@pytest.mark.parametrize(
+    "place", [("erdfr_jax.system.atomic", "sync", 9), ("shutil", "rmtree", 12)]
+)
 def test_a_kill_inside_a_save_loses_nothing(finished, place):
     finish(launch("run", *OFTEN, prelude=at_call(*place, "os.kill(os.getpid(), 9)")), -9)
     assert list(Path("run/checkpoints").glob(".partial*"))
@@ -77,7 +79,7 @@ def test_signals_save_and_say_how_to_go_on(finished, number):
 
 def test_a_moving_backbone_resumes_inside_a_session():
     flags = *TINY, "--incremental.stages=last", "--incremental.old_rate=1e-4"
-    prelude = at_call("erdfr_jax.training.teaching", "moving_stage", 2, "os.kill(os.getpid(), 15)")
+    prelude = at_call("erdfr_jax.methods.episode", "backbone_stage", 2, "os.kill(os.getpid(), 15)")
     finish(launch("run", *flags, prelude=prelude), 143)
     assert progress() == (2, {"generator": 4, "incremental": 1})
     run("run", *flags)

@@ -1,28 +1,30 @@
 """Each fast form against the plain one, and pretrained weights against PyTorch's outputs."""
 
 import json
-import typing
+import zlib
 from types import SimpleNamespace
 
 import flax.linen as nn
 import jax
 import numpy as np
 import pytest
-from helpers import FIXTURES, from_hub
+from helpers import FIXTURES, from_hub, variable_shapes
 
 import erdfr_jax
-from erdfr_jax.config import BackboneName
+from erdfr_jax.config.schema import BACKBONES as NAMES
 from erdfr_jax.errors import UserError
 from erdfr_jax.models import resnet
-from erdfr_jax.models.backbones import BACKBONES, variable_shapes
+from erdfr_jax.models.backbone import layout
+from erdfr_jax.models.catalogue import BACKBONES
 from erdfr_jax.models.classifier import Network
 from erdfr_jax.models.convolution import convolve, upsample_convolve
 from erdfr_jax.models.generator import Generator
 from erdfr_jax.models.head import head_of
 from erdfr_jax.models.layers import INFERENCE, BatchNorm, Mode, random_variables
 from erdfr_jax.models.moments import rectified
-from erdfr_jax.models.torch_names import from_torch, to_torch
-from erdfr_jax.shard import Shard
+from erdfr_jax.models.shard import Shard
+from erdfr_jax.models.torch_names import from_torch, in_our_names, to_torch
+from erdfr_jax.storage.pretrained import backbone_for
 from erdfr_jax.storage.weights import read_weights
 
 # Every 50th logit by timm, and every 20th feature by transformers, of this input.
@@ -37,7 +39,9 @@ def normal(*shape):
 @pytest.mark.parametrize("name", ["timm/resnet18.tv_in1k", "timm/resnet50.a1_in1k"])
 def test_imported_resnet_gives_reference_logits(name):
     model = from_hub(lambda: erdfr_jax.import_classifier(name))
-    logits = jax.jit(lambda c: c.head.logits(c.embed(WAVES)))(model.state.classifier)
+    logits = model.learner.score(
+        jax.jit(model.learner.network.apply)(model.learner.variables, WAVES)[0]
+    )
     np.testing.assert_allclose(logits[0, ::50], REFERENCE[name], atol=1e-3)
     assert model.class_names[985] == "daisy"
     assert len(set(model.class_names)) == 1000
@@ -55,7 +59,7 @@ def test_dinov2_gives_reference_features():
 
 
 def test_every_backbone_name_has_a_backbone():
-    assert set(typing.get_args(BackboneName)) == set(BACKBONES)
+    assert set(NAMES) == set(BACKBONES)
 
 
 @pytest.mark.parametrize(
@@ -136,9 +140,9 @@ def test_automatic_precision_is_one_that_the_device_has(
     device = SimpleNamespace(platform=platform, compute_capability=capability)
     monkeypatch.setattr(jax, "local_devices", lambda: [device])
     preprocessing = BACKBONES["small"].preprocessing
-    assert Network("small", preprocessing).dtype == expected
+    assert Network(BACKBONES["small"], preprocessing).dtype == expected
     for chosen in ("float32", "bfloat16"):
-        assert Network("small", preprocessing, precision=chosen).dtype == chosen
+        assert Network(BACKBONES["small"], preprocessing, precision=chosen).dtype == chosen
 
 
 @pytest.mark.parametrize(("size", "padding"), [(2, 0), (3, 1)])
@@ -154,7 +158,7 @@ def test_max_pool_has_the_plain_gradient_even_among_ties(size, padding, side):
 
 @pytest.mark.parametrize("train", [True, False])
 def test_blocks_are_recomputed_only_where_memory_is_short_and_to_the_same_end(monkeypatch, train):
-    network = Network("resnet12", BACKBONES["resnet12"].preprocessing)
+    network = Network(BACKBONES["resnet12"], BACKBONES["resnet12"].preprocessing)
     variables = random_variables(variable_shapes("resnet12"), np.random.default_rng(0))
     images = normal(4, 16, 16, 3)
 
@@ -176,7 +180,31 @@ def test_blocks_are_recomputed_only_where_memory_is_short_and_to_the_same_end(mo
 
 def test_resnet12_takes_a_symbolic_batch_on_a_device_that_knows_its_memory(monkeypatch):
     monkeypatch.setattr(resnet, "device_memory", lambda: 2**23)
-    network = Network("resnet12", BACKBONES["resnet12"].preprocessing)
+    network = Network(BACKBONES["resnet12"], BACKBONES["resnet12"].preprocessing)
     images = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 16, 16, 3"), np.float32)
     features, _ = jax.eval_shape(network.apply, variable_shapes("resnet12"), images)
     assert features.shape == (images.shape[0], 640)
+
+
+def drawn(name, shape):
+    x = np.random.default_rng(zlib.crc32(name.encode())).normal(size=shape).astype("f")
+    is_gain = len(shape) == 1 and not name.endswith(("bias", "mean"))
+    return np.asarray(
+        1 + 0.1 * np.abs(x) if is_gain else x / max(np.prod(shape[1:]), 25) ** 0.5, "f"
+    )
+
+
+# Each library's small transformer with `drawn` weights, and what PyTorch made of the image below.
+TRANSFORMERS = json.loads((FIXTURES / "transformers.json").read_text())
+
+
+@pytest.mark.parametrize("library", TRANSFORMERS)
+def test_one_vit_gives_every_librarys_outputs(library):
+    reference = TRANSFORMERS[library]
+    weights = in_our_names({name: drawn(name, x) for name, x in reference["shapes"].items()})
+    backbone = backbone_for(weights, reference["config"], library)
+    variables = from_torch(weights, layout(backbone, 32)[0], library)
+    image = np.sin(np.arange(32 * 32 * 3) * 0.01).reshape(1, 32, 32, 3).astype("f")
+    (found,) = np.asarray(jax.jit(backbone.apply, static_argnums=2)(variables, image, INFERENCE)[0])
+    found = weights["fc.weight"] @ found + weights["fc.bias"] if "fc.weight" in weights else found
+    np.testing.assert_allclose(found, reference["outputs"], atol=1e-4)

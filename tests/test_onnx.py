@@ -12,11 +12,12 @@ from helpers import FIXTURES
 from jax import lax
 
 import erdfr_jax
+from erdfr_jax.config.preprocessing import Preprocessing
 from erdfr_jax.errors import UserError
+from erdfr_jax.models.catalogue import BACKBONES
 from erdfr_jax.models.classifier import Network
-from erdfr_jax.models.dinov2 import DinoV2
 from erdfr_jax.models.layers import INFERENCE
-from erdfr_jax.preprocessing import Preprocessing
+from erdfr_jax.models.vit import ViT
 
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
@@ -108,13 +109,19 @@ def test_function_keeps_its_outputs(name):
 
 def test_transformer_keeps_its_outputs():
     shape = (28, 28, 3)
-    graph = translated(with_weights(DinoV2(64, depth=2), INFERENCE, shape=shape), shape, 1e-3)
+    graph = translated(
+        with_weights(
+            ViT(64, depth=2, patch=14, trained_grid=37, layer_scale=True), INFERENCE, shape=shape
+        ),
+        shape,
+        1e-3,
+    )
     assert operators(graph).count("MatMul") == 2 * 8  # The resizing of positions is not among them.
 
 
-def test_turned_network_keeps_its_outputs():
-    variables = erdfr_jax.load(FIXTURES / "format1/model").state.classifier.variables
-    network = Network("small", Preprocessing(8, 8), turns=4)
+def test_rotated_network_keeps_its_outputs():
+    variables = erdfr_jax.load(FIXTURES / "format1/model").learner.variables
+    network = Network(BACKBONES["small"], Preprocessing(8, 8), rotations=4)
     graph = translated(lambda x: network.apply(variables, x)[0], (8, 8, 3))
     assert graph.graph.output[0].type.tensor_type.shape.dim[1].dim_value == network.width
 

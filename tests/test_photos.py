@@ -13,10 +13,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from erdfr_jax.config.preprocessing import Preprocessing
 from erdfr_jax.data.folders import class_folders
 from erdfr_jax.data.photos import decode_all, to_square
 from erdfr_jax.errors import UserError
-from erdfr_jax.preprocessing import Preprocessing
 
 pillow_heif.register_heif_opener()
 SIZE = Preprocessing(16, 16)

@@ -8,16 +8,15 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from helpers import COLOURS, erdfr, write_classes, write_photo
+from helpers import COLOURS, erdfr, variable_shapes, write_classes, write_photo
 from safetensors.numpy import load_file, save_file
 
 import erdfr_jax
 from erdfr_jax.data.photos import decode_all
-from erdfr_jax.models.backbones import variable_shapes
+from erdfr_jax.losses import unit
 from erdfr_jax.models.layers import random_variables
 from erdfr_jax.models.torch_names import to_torch
-from erdfr_jax.training.inference import embeddings_of, features_of, logits_of
-from erdfr_jax.training.statistics import unit
+from erdfr_jax.training.embedding import features_of
 
 SMALL = "--backbone=small", "--image_size=16", "--base.steps=5", "--base.batch_size=8"
 
@@ -57,7 +56,6 @@ def test_learning_adds_classes_of_any_size_and_keeps_the_old(model, capsys):
     new = write_classes("new", {"yellow": 1, "grey": 7})
     said = printed(capsys, "learn", model, new, "--output=next")
     assert "most like" in said
-    assert "Estimated change on old classes" in said
     assert contents(model) == before
     assert set(contents("next")) == {"model.json", "weights.safetensors"}
     test = write_classes("test", dict.fromkeys(COLOURS, 3), seed=50)
@@ -77,7 +75,7 @@ def test_a_known_name_improves_its_class(model):
     assert (effect.added, effect.improved, new.class_names) == ((), ("red",), old.class_names)
     before, after = (dict(erdfr_jax.predict(m, "probe.png")[0].top)["red"] for m in (old, new))
     assert after > max(before, 0.5)
-    assert new.state.statistics.counts.tolist() == [5, 6, 16]
+    assert new.learner.state.statistics.counts.tolist() == [5, 6, 16]
     assert (
         erdfr_jax.evaluate(new, write_classes("test", {"red": 2, "green": 2}, 50)).accuracy == 100
     )
@@ -170,7 +168,7 @@ def test_an_imported_classifier_keeps_its_logits_through_learning_and_export(cla
     assert (
         erdfr_jax.evaluate(model, write_classes("test", {"red": 2, "blue": 2}, 9)).accuracy == 100
     )
-    own = model.state.classifier
+    own = model.learner
     images = np.stack(
         list(decode_all(sorted(Path("test").rglob("*.png")), own.network.preprocessing))
     )
@@ -178,7 +176,7 @@ def test_an_imported_classifier_keeps_its_logits_through_learning_and_export(cla
         features_of(own.network, own.variables, images) @ source["fc.weight"].T + source["fc.bias"]
     )
     np.testing.assert_allclose(
-        logits_of(own.head, embeddings_of(own, images))[:, :4], expected, atol=1e-5
+        own.score(features_of(own.network, own.variables, images))[:, :4], expected, atol=1e-5
     )
     erdfr("export", "next", "--output=out.safetensors")
     exported = load_file("out.safetensors")
@@ -189,7 +187,7 @@ def test_an_imported_classifier_keeps_its_logits_through_learning_and_export(cla
 
 def inputs_and_probabilities(model):
     paths = sorted(write_classes("photos", {"red": 1, "grey": 2}).rglob("*.png"))
-    preprocessing = model.state.classifier.network.preprocessing
+    preprocessing = model.learner.network.preprocessing
     images = np.stack(list(decode_all(paths, preprocessing)))
     tops = [dict(p.top) for p in erdfr_jax.predict(model, paths)]
     start = (preprocessing.stored_size - preprocessing.size) // 2
@@ -201,9 +199,7 @@ def test_exported_weights_give_the_models_probabilities(model):
     erdfr("export", model, "--output=out.safetensors")
     opened, w = erdfr_jax.load(model), load_file("out.safetensors")
     images, expected = inputs_and_probabilities(opened)
-    features = features_of(
-        opened.state.classifier.network, opened.state.classifier.variables, images
-    )
+    features = features_of(opened.learner.network, opened.learner.variables, images)
     logits = (
         unit(unit(features) @ w["whiten.weight"].T + w["whiten.bias"]) @ w["fc.weight"].T
         + w["fc.bias"]

@@ -6,19 +6,21 @@ import re
 import jax
 import numpy as np
 import pytest
-from helpers import TINY, config_of
+from helpers import TINY, config_of, network_of, variable_shapes
 
-from erdfr_jax import replay, sessions
-from erdfr_jax.config import AugmentConfig
+from erdfr_jax import sessions
+from erdfr_jax.config.schema import AugmentConfig
 from erdfr_jax.data.images import LabelledImages
-from erdfr_jax.models.backbones import variable_shapes
-from erdfr_jax.models.classifier import Classifier
+from erdfr_jax.methods import episode as episodes
+from erdfr_jax.methods.erdfr import Erdfr
+from erdfr_jax.methods.head_method import HeadState
+from erdfr_jax.methods.interface import Pool, Session
+from erdfr_jax.models.catalogue import BACKBONES
 from erdfr_jax.models.head import head_of, random_rows
-from erdfr_jax.starting import network_for, untrained_start
-from erdfr_jax.storage.arrays import to_arrays
-from erdfr_jax.training import augment, generator, incremental, inference, teaching
+from erdfr_jax.storage.starting import untrained_start
+from erdfr_jax.training import augment, embedding, generator, incremental
+from erdfr_jax.training.arrays import to_arrays
 from erdfr_jax.training.parallel import pmapped
-from erdfr_jax.training.state import Pool, SessionState
 
 PAPER = (
     "--incremental.rows=random",
@@ -39,30 +41,37 @@ def images_of(labels):
     )
 
 
-def old_state(config):
-    start = untrained_start(config)
+def old_state_and_session(config, number=1):
+    start, shots = untrained_start(config, BACKBONES["small"]), images_of([6, 6, 7, 7])
     # The rows past the six live ones are not zero, so that a leak into them would show.
     head = head_of(random_rows(32, 32, rng()), 16).replace(classes=np.int32(6))
-    return SessionState(Classifier(start.variables, head, start.network), None)
+    backbone = start.network, start.variables
+    features = embedding.features_of(*backbone, shots.images)
+    session = Session(number, features, shots.labels, rng(), 8, *backbone, None, shots.images)
+    return HeadState(head, None), session
 
 
 def base_stage(*flags):
     config = config_of(*TINY, *flags)
-    return sessions.plan_base(untrained_start(config), images_of([0, 1, 2] * 9), config, rng())
+    start, runner = (
+        untrained_start(config, BACKBONES[config.backbone]),
+        sessions.Runner(None, None, lambda _: rng()),
+    )
+    return sessions.plan_base(start, images_of([0, 1, 2] * 9), config, runner)
 
 
 def generator_stage(*flags, first=True):
     config = config_of(*TINY, *flags)
-    return replay.plan_generator(old_state(config), config, first, rng())
+    return Erdfr(config).rounds(*old_state_and_session(config, 1 if first else 2))
 
 
 def incremental_stage(*flags):
     config = config_of(*TINY, *PAPER, *flags)
-    state, shots = old_state(config), images_of([6, 6, 7, 7])
-    embeddings = inference.embeddings_of(state.classifier, shots.images)
-    pool = Pool(embeddings, np.arange(4), rng().normal(size=(4, 8, 8, 3)).astype("f"))
-    lesson = teaching.plan_lesson(state, shots, embeddings, pool, config.incremental, "none", rng())
-    return teaching.moving_stage(state, lesson, config, rng())
+    state, session = old_state_and_session(config)
+    embeddings = state.head.embed(session.features)
+    pool = Pool(embeddings, np.arange(4), None, rng().normal(size=(4, 8, 8, 3)).astype("f"))
+    episode = episodes.plan_episode(state, session, embeddings, pool, config)
+    return episodes.backbone_stage(state, episode, config, rng())
 
 
 def movement(stage, step=0):
@@ -172,13 +181,13 @@ def test_each_incremental_rate_governs_only_its_group(group):
 def test_cached_embeddings_train_the_head_as_images_do():
     flags = "--incremental.stages=last", "--incremental.backbone_rate=0", "--augment.shift=0"
     stage = incremental_stage(*flags)
-    lesson, config = stage.constants, config_of(*TINY, *PAPER).incremental
-    pool = lesson.replay.replace(embeddings=lesson.old.embed(lesson.replay.images))
+    episode, config = stage.constants, config_of(*TINY, *PAPER).incremental
+    pool = episode.replay.replace(embeddings=episode.old.embed(episode.replay.images))
     *_, (from_images, _) = stage.iterate(stage.state)
     params = {name: x[None] for name, x in stage.state.params.items() if name != "backbone"}
-    constants = jax.device_put((lesson.replace(replay=pool), lesson.shots.weights[None]))
+    constants = jax.device_put((episode.replace(replay=pool), episode.shots.weights[None]))
     cached, _ = incremental.frozen_session(
-        teaching.first_state(params), constants, None, axis=None, config=config
+        episodes.first_state(params), constants, None, axis=None, config=config
     )
     np.testing.assert_allclose(cached["new_rows"][0], from_images.params["new_rows"], atol=1e-4)
 
@@ -219,24 +228,24 @@ def every_step(precision):
         for stage in (base_stage(*flags), round_, moving)
         for step in stage.program
     ]
-    config, lesson, none = config_of(*TINY), moving.constants, calls[-1][3]
-    old, starts = lesson.old, teaching.first_state({"new_rows": np.ones((6, 2, 32), "f")})
+    config, episode, none = config_of(*TINY), moving.constants, calls[-1][3]
+    old, starts = episode.old, episodes.first_state({"new_rows": np.ones((6, 2, 32), "f")})
     calls += [
         (
             pmapped(generator.sample_step, config=config.generator),
             round_.state.generator,
-            (old, lesson.key),
+            (old, episode.key),
             none,
         ),
         (
-            pmapped(inference.features_step, network=old.network, size=4),
+            pmapped(embedding.features_step, network=old.network, size=4),
             old.variables,
             None,
-            lesson.shots.images[None],
+            episode.shots.images[None],
         ),
     ]
     frozen = pmapped(incremental.frozen_session, config=config.incremental)
-    return [*calls, (frozen, starts, (lesson, np.ones((6, 4), "f")), none)]
+    return [*calls, (frozen, starts, (episode, np.ones((6, 4), "f")), none)]
 
 
 @pytest.mark.parametrize("platform", ["tpu", "cuda"])
@@ -277,17 +286,17 @@ def test_larger_backbones_lower_for_the_tpu(backbone):
 @pytest.mark.parametrize("backbone", ["resnet12", "dinov2_small"])
 def test_float32_means_float32_products_in_other_backbones(backbone):
     flags = "--dataset=folder", "--image_size=28", "--pretrained=none", "--precision=float32"
-    network = network_for(config_of(f"--backbone={backbone}", *flags))
-    step = pmapped(inference.features_step, network=network, size=2)
+    network = network_of(f"--backbone={backbone}", *flags)
+    step = pmapped(embedding.features_step, network=network, size=2)
     inputs = variable_shapes(backbone), None, np.zeros((1, 2, 32, 32, 3), np.uint8)
     assert rounded_products(lowered(step, inputs, "tpu")) == []
 
 
 def test_feature_batches_shrink_on_a_device_with_little_memory(monkeypatch):
-    network = network_for(config_of("--dataset=cub200"))
+    network = network_of("--dataset=cub200")
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     sizes = []
     for gibibytes in (11, 60, 120):
-        monkeypatch.setattr(inference, "device_memory", lambda size=gibibytes: size * 2**30)
-        sizes.append(inference.batch_size_for(network, 1000))
+        monkeypatch.setattr(embedding, "device_memory", lambda size=gibibytes: size * 2**30)
+        sizes.append(embedding.batch_size_for(network, 1000))
     assert sizes[0] < sizes[1] == sizes[2]

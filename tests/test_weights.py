@@ -7,8 +7,8 @@ import pytest
 from helpers import FIXTURES
 
 from erdfr_jax.errors import UserError
-from erdfr_jax.pickles import load_pickle
 from erdfr_jax.storage.weights import read_weights
+from erdfr_jax.system.pickles import load_pickle
 
 
 @pytest.mark.parametrize("name", ["zip.pth", "stream.pth"])

@@ -12,10 +12,11 @@ from erdfr_jax import metrics
 from erdfr_jax.data.folders import class_folders, labelled_paths, photos_in
 from erdfr_jax.data.photos import CHUNK, decode_each
 from erdfr_jax.errors import UserError, first_few
-from erdfr_jax.paths import PathLike, local_path
-from erdfr_jax.reporting.progress import counting
+from erdfr_jax.shapes import Features
 from erdfr_jax.storage.model_folder import Model
-from erdfr_jax.training.inference import embeddings_of, logits_of
+from erdfr_jax.system.paths import PathLike, local_path
+from erdfr_jax.system.progress import counting
+from erdfr_jax.training.embedding import features_of
 from erdfr_jax.training.parallel import replicate
 
 OnError = Callable[[UserError], None]
@@ -46,15 +47,14 @@ def fail(error: UserError) -> None:
     raise error
 
 
-def photo_logits(
+def photo_features(
     model: Model, paths: Sequence[Path], on_error: OnError
-) -> Iterator[tuple[Path, np.ndarray]]:
-    """Each readable photo's logits, with only a chunk of photos in memory at a time."""
-    classifier = model.state.classifier
-    classifier = classifier.replace(variables=replicate(classifier.variables))
+) -> Iterator[tuple[Sequence[Path], Features]]:
+    """The readable photos and their features, with only a chunk in memory at a time."""
+    network, variables = model.learner.network, replicate(model.learner.variables)
 
     def readable() -> Iterator[tuple[Path, np.ndarray]]:
-        photos = decode_each(paths, classifier.network.preprocessing)
+        photos = decode_each(paths, network.preprocessing)
         for path, pixels in zip(paths, photos, strict=True):
             if isinstance(pixels, UserError):
                 on_error(pixels)
@@ -65,8 +65,31 @@ def photo_logits(
     with counting("photos", len(paths)) as progress:
         while chunk := list(itertools.islice(stream, CHUNK)):
             names, pixels = zip(*chunk, strict=True)
-            embeddings = embeddings_of(classifier, np.stack(pixels), progress)
-            yield from zip(names, logits_of(classifier.head, embeddings), strict=True)
+            yield names, features_of(network, variables, np.stack(pixels), progress)
+
+
+def photo_logits(
+    model: Model, paths: Sequence[Path], on_error: OnError
+) -> Iterator[tuple[Path, np.ndarray]]:
+    for names, features in photo_features(model, paths, on_error):
+        yield from zip(names, np.asarray(model.learner.score(features)), strict=True)
+
+
+def photo_files(paths: PathLike | Iterable[PathLike], on_error: OnError) -> list[Path]:
+    files: list[Path] = []
+    for item in [paths] if isinstance(paths, str | os.PathLike) else paths:
+        path = local_path(item)
+        found = list(photos_in(path)) if path.is_dir() else [path]
+        if not found:
+            on_error(UserError(f"{path} holds no photos"))
+        files += found
+    return files
+
+
+def embed(model: Model, paths: PathLike | Iterable[PathLike]) -> Features:
+    """The backbone's features of photos and folders of photos, a row for each."""
+    chunks = [features for _, features in photo_features(model, photo_files(paths, fail), fail)]
+    return np.concatenate([np.empty((0, model.learner.network.width), np.float32), *chunks])
 
 
 def predict(
@@ -78,15 +101,8 @@ def predict(
     """
     if top < 1:
         raise UserError(f"top must be 1 or more, not {top}.")
-    files: list[Path] = []
-    for item in [paths] if isinstance(paths, str | os.PathLike) else paths:
-        path = local_path(item)
-        found = list(photos_in(path)) if path.is_dir() else [path]
-        if not found:
-            on_error(UserError(f"{path} holds no photos"))
-        files += found
     predictions = []
-    for path, logits in photo_logits(model, files, on_error):
+    for path, logits in photo_logits(model, photo_files(paths, on_error), on_error):
         weights = np.exp(logits.astype(float) - logits.max())
         best = np.argsort(-logits, kind="stable")[:top]
         ranked = [(model.class_names[i], float(weights[i] / weights.sum())) for i in best]

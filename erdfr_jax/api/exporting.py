@@ -3,67 +3,60 @@
 import dataclasses
 import functools
 import json
-from collections.abc import Callable
-from pathlib import Path
 
 import jax
 import numpy as np
 from jax import Array
 from safetensors.numpy import save
 
-from erdfr_jax.atomic import atomically
 from erdfr_jax.errors import UserError, one_line
 from erdfr_jax.models.torch_names import to_torch
-from erdfr_jax.storage.model_folder import DESCRIPTION, WEIGHTS, Model, PathLike
-from erdfr_jax.training.state import SessionState
+from erdfr_jax.shapes import Variables
+from erdfr_jax.storage.model_folder import DESCRIPTION, WEIGHTS, Model
+from erdfr_jax.system.atomic import atomically
+from erdfr_jax.system.paths import PathLike, local_path
 
 
 def description(model: Model) -> dict[str, str]:
-    classifier = model.state.classifier
-    facts = {
+    learner, network = model.learner, model.learner.network
+    facts = learner.method.summary(learner.state) | {
         "class_names": model.class_names,
-        "backbone": classifier.network.backbone,
-        "turns": classifier.network.turns,
-        "cosine": classifier.head.cosine,
-        "preprocessing": dataclasses.asdict(classifier.network.preprocessing),
+        "backbone": network.backbone.name,
+        "turns": network.rotations,
+        "preprocessing": dataclasses.asdict(network.preprocessing),
     }
     return {name: json.dumps(value) for name, value in facts.items()}
 
 
 def as_safetensors(model: Model) -> bytes:
-    """A linear head comes out as a plain `fc`, so that timm and torchvision load the file."""
-    classifier, classes = model.state.classifier, len(model.class_names)
-    head = classifier.head
-    rows = head.scale * np.asarray(head.normalise(head.rows[:classes]))
-    arrays = {"fc.weight": rows, "fc.bias": head.scale * head.bias[:classes]}
-    if not head.cosine:
-        arrays["fc.bias"] -= rows @ head.centre
-    elif head.whitening is not None:
-        arrays |= {"whiten.weight": head.whitening.T, "whiten.bias": -head.centre @ head.whitening}
+    learner = model.learner
+    arrays = to_torch(learner.variables) | learner.method.torch_weights(learner.state)
     arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
-    return save(to_torch(classifier.variables) | arrays, description(model) | {"format": "pt"})
+    return save(arrays, description(model) | {"format": "pt"})
 
 
-def serving_function(model: Model) -> Callable[[Array], Array]:
-    classifier = jax.tree.map(jax.numpy.asarray, model.state.classifier)
-    network = dataclasses.replace(classifier.network, precision="float32")
-
-    def probabilities(pixels: Array) -> Array:
-        """[batch, size, size, 3] RGB from 0 to 1 -> [batch, classes]."""
-        embeddings = classifier.replace(network=network).embed(network.normalise(pixels))
-        return jax.nn.softmax(classifier.head.logits(embeddings)[:, : len(model.class_names)])
-
-    return probabilities
+def outputs(model: Model, variables: Variables, pixels: Array) -> dict[str, Array]:
+    """Of [batch, size, size, 3] RGB from 0 to 1."""
+    network = dataclasses.replace(model.learner.network, precision="float32")
+    features = network.apply(jax.tree.map(jax.numpy.asarray, variables), network.normalise(pixels))[
+        0
+    ]
+    try:
+        with network.products():
+            return {"probabilities": jax.nn.softmax(model.learner.score(features))}
+    except jax.errors.JAXTypeError as error:
+        raise UserError("To export a graph, write the method's score in jax.numpy.") from error
 
 
 def image_shape(model: Model) -> tuple[int, int, int]:
-    size = model.state.classifier.network.preprocessing.size
+    size = model.learner.network.preprocessing.size
     return size, size, 3
 
 
 def as_stablehlo(model: Model) -> bytes:
     shape = (*jax.export.symbolic_shape("batch"), *image_shape(model))
-    exporter = jax.export.export(jax.jit(serving_function(model)), platforms=("cpu", "cuda", "tpu"))
+    function = jax.jit(lambda x: outputs(model, model.learner.variables, x)["probabilities"])
+    exporter = jax.export.export(function, platforms=("cpu", "cuda", "tpu"))
     return bytes(exporter(jax.ShapeDtypeStruct(shape, np.float32)).serialize())
 
 
@@ -77,19 +70,16 @@ def as_onnx(model: Model) -> bytes:
         raise UserError(
             "ONNX export needs the onnx extra: in the source folder, run pip install '.[onnx]'."
         ) from error
-
-    def outputs(state: SessionState, pixels: Array) -> dict[str, Array]:
-        return {"probabilities": serving_function(dataclasses.replace(model, state=state))(pixels)}
-
-    graph = to_onnx(functools.partial(outputs, model.state), "pixels", image_shape(model))
+    function, variables = functools.partial(outputs, model), model.learner.variables
+    graph = to_onnx(functools.partial(function, variables), "pixels", image_shape(model))
     for key, value in description(model).items():
         graph.metadata_props.add(key=key, value=value)
     data = graph.SerializeToString()
     pixels = np.random.default_rng(0).random((3, *image_shape(model)), np.float32)
     with jax.default_matmul_precision("highest"):
         # The weights are an argument, because XLA is slow to compile large constants.
-        program = jax.jit(outputs).lower(model.state, pixels)
-    expected = program.compile()(model.state, pixels)
+        program = jax.jit(function).lower(variables, pixels)
+    expected = program.compile()(variables, pixels)
     # A backbone that insists on 16-bit floats rounds where the float32 graph does not.
     slack = 0.05 if "f16>" in program.as_text() else 1e-6
     try:
@@ -110,7 +100,7 @@ WRITERS = {".safetensors": as_safetensors, ".stablehlo": as_stablehlo, ".onnx": 
 
 def export(model: Model, file: PathLike, *, overwrite: bool = False) -> None:
     """Writes the form that the file's ending names: .safetensors, .onnx or .stablehlo."""
-    target = Path(file).expanduser()
+    target = local_path(file)
     if target.suffix.lower() not in WRITERS:
         raise UserError(f"{target} must end in one of {', '.join(WRITERS)}.")
     if target.name == WEIGHTS and (target.parent / DESCRIPTION).exists():

@@ -1,67 +1,94 @@
 """Makes a model from folders of photos, and teaches it more, through the benchmarks' sessions."""
 
+import copy
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import jax
 import numpy as np
 
-from erdfr_jax import replay, sessions
-from erdfr_jax.config import LEARN_FLAGS, TRAIN_FLAGS, Favour
+from erdfr_jax import sessions
+from erdfr_jax.config.fields import updated
+from erdfr_jax.config.flags import given_flags, photo_config, unread_flags, warn_of_unread
+from erdfr_jax.config.schema import LEARN_FLAGS, TRAIN_FLAGS, Config, Favour
 from erdfr_jax.data.folders import class_folders, decoded_classes
 from erdfr_jax.errors import UserError
-from erdfr_jax.flagfiles import photo_config
-from erdfr_jax.paths import PathLike, local_path
-from erdfr_jax.reporting.progress import counting, loop_with_progress
-from erdfr_jax.starting import pretrained_source, untrained_start
+from erdfr_jax.losses import unit
+from erdfr_jax.methods.catalogue import method_for, successor
+from erdfr_jax.models.classifier import Network
+from erdfr_jax.sessions import Learner, Runner
+from erdfr_jax.shapes import Features, Images, Tree, Variables
 from erdfr_jax.storage.model_folder import Model, event
-from erdfr_jax.training.calibration import accuracy_lost
-from erdfr_jax.training.state import SessionState
-from erdfr_jax.training.statistics import statistics_from_rows, unit
+from erdfr_jax.storage.pretrained import backbone_named
+from erdfr_jax.storage.starting import pretrained_source, untrained_start
+from erdfr_jax.system.paths import PathLike, local_path
+from erdfr_jax.system.progress import counting, progress_bar
+from erdfr_jax.training.embedding import features_of
+from erdfr_jax.training.stage import Stage
 
 
 @dataclass(frozen=True)
 class Effect:
-    """What `learn` did. `old_accuracy_lost` is in points, estimated from class statistics."""
+    """What `learn` did."""
 
     added: tuple[str, ...]
     improved: tuple[str, ...]
-    old_accuracy_lost: float | None  # None where the backbone moved, which voids the statistics.
+    old_accuracy_lost: float | None  # In points. None where there was nothing to measure it on.
     most_alike: dict[str, list[tuple[str, float]]]  # Old classes, and their rows' cosines.
 
 
-def given(**values: Any) -> dict[str, Any]:
-    return {name: value for name, value in values.items() if value is not None}
+def given(settings: Mapping[str, object] | None, **more: object) -> dict[str, object]:
+    return {**(settings or {}), **{name: x for name, x in more.items() if x is not None}}
 
 
 def photo_counts(classes: Mapping[str, Sequence[Path]]) -> dict[str, int]:
     return {name: len(photos) for name, photos in classes.items()}
 
 
+def embed_photos(network: Network, variables: Variables, images: Images) -> Features:
+    with counting("photos", len(images)) as progress:
+        return features_of(network, variables, images, progress)
+
+
+def run_stage(stage: Stage) -> Tree:
+    state = stage.state
+    with progress_bar(stage.name, stage.length) as bar:
+        for state, _ in stage.iterate(stage.state):  # noqa: B007
+            bar.update()
+    return state
+
+
+def runner_for(config: Config, step: int) -> Runner:
+    return Runner(embed_photos, run_stage, lambda _: np.random.default_rng([config.seed, step]))
+
+
 def train(
-    photos: PathLike, *, backbone: str | None = None, settings: Mapping[str, Any] | None = None
+    photos: PathLike,
+    *,
+    backbone: object = None,
+    method: object = None,
+    settings: Mapping[str, object] | None = None,
 ) -> Model:
     """A model of the classes in `photos`, a folder with one folder for each class.
 
     `settings` holds flags of `erdfr train` by name, such as `{"base.steps": 300}`.
     """
-    config = photo_config({**(settings or {}), **given(backbone=backbone)}, TRAIN_FLAGS)
-    classes = class_folders(local_path(photos))
+    flags = given(settings, backbone=backbone, method=method)
+    config, flags = photo_config(flags, TRAIN_FLAGS), given_flags(flags)
+    chosen, classes = method_for(config, flags), class_folders(local_path(photos))
     if len(classes) < 2:
         raise UserError(f"{photos} holds one class folder, and a classifier needs two or more.")
-    start = untrained_start(config)
+    warn_of_unread(unread_flags(flags, config, chosen.reads))
+    start = untrained_start(config, backbone_named(flags.get("backbone", config.backbone)))
     data = decoded_classes(classes, list(classes), start.network.preprocessing)
-    stage = sessions.plan_base(start, data, config, np.random.default_rng([config.seed, 0]))
-    with counting("photos", len(data.labels)) as progress:
-        state = sessions.learn_base(start, stage, data, config, loop_with_progress, progress)
-    source = pretrained_source(config)
+    base = sessions.base_session(start, data, config, runner_for(config, 0))
+    base = dataclasses.replace(base, images=data.images if chosen.moves_backbone else None)
+    source = pretrained_source(config, start.network.backbone)
     first = event(
         "train", len(classes), pretrained=source and Path(source).name, photos=photo_counts(classes)
     )
-    return Model(state, tuple(classes), (first,))
+    return Model(sessions.started(chosen, base), tuple(classes), (first,))
 
 
 def learn(
@@ -69,36 +96,32 @@ def learn(
     photos: PathLike,
     *,
     favour: Favour | None = None,
-    settings: Mapping[str, Any] | None = None,
+    settings: Mapping[str, object] | None = None,
 ) -> tuple[Model, Effect]:
     """A new model that also knows the classes in `photos`. A known name improves that class.
 
     `settings` holds flags of `erdfr learn` by name, such as `{"generator.space": "pixels"}`.
     """
-    config = photo_config({**(settings or {}), **given(favour=favour)}, LEARN_FLAGS)
-    classes = class_folders(local_path(photos))
+    flags = given(settings, favour=favour)
+    config, flags, old = photo_config(flags, LEARN_FLAGS), given_flags(flags), model.learner
+    config = updated(config, {"generator.carry_over": False})
+    method, classes = successor(old.method, config, flags), class_folders(local_path(photos))
     added = new_names(list(classes), model.class_names)
-    names, old = model.class_names + added, with_statistics(model.state, config.precision)
-    shots = decoded_classes(classes, names, old.classifier.network.preprocessing)
-    rng = np.random.default_rng([config.seed, len(model.history)])
-    with counting("photos", len(shots.labels)) as progress:
-        state, _ = sessions.learn_session(
-            old, shots, replay.data_free(config), config, rng, loop_with_progress, progress
-        )
-    state = jax.device_get(state.replace(adversaries=None))
-    heads = old.classifier.head, state.classifier.head
-    lost = state.statistics and accuracy_lost(*heads, state.statistics, rng)
-    effect = Effect(
-        added,
-        improved=tuple(name for name in classes if name not in added),
-        old_accuracy_lost=lost,
-        most_alike=most_alike(state, names, len(model.class_names)),
-    )
-    space = config.generator.space if config.method == "erdfr" else None
+    names, improved = model.class_names + added, tuple(x for x in classes if x not in added)
+    if improved and not method.improves:
+        raise UserError(f"The model knows {improved[0]!r}, and its method only adds new classes.")
+    warn_of_unread(unread_flags(flags, config, method.reads))
+    network = dataclasses.replace(old.network, precision=config.precision)
+    # The state is copied, since a user's method may change it in place.
+    ready = Learner(network, old.variables, method, copy.deepcopy(old.state))
+    shots = decoded_classes(classes, names, network.preprocessing)
+    runner = runner_for(config, len(model.history))
+    new, _ = sessions.learn_session(ready, shots, 1, len(names), runner)
+    effect = Effect(added, improved, None, most_alike(new, names, len(model.class_names)))
     entry = event(
-        "learn", len(names), method=config.method, replay=space, photos=photo_counts(classes)
+        "learn", len(names), method=method.flags()["method"], photos=photo_counts(classes)
     )
-    return Model(state, names, (*model.history, entry)), effect
+    return Model(new, names, (*model.history, entry)), effect
 
 
 def new_names(names: Sequence[str], known: Sequence[str]) -> tuple[str, ...]:
@@ -113,18 +136,12 @@ def new_names(names: Sequence[str], known: Sequence[str]) -> tuple[str, ...]:
     return added
 
 
-def with_statistics(state: SessionState, precision: str | None) -> SessionState:
-    """A model whose backbone has moved has no statistics, so they come from its rows."""
-    classifier = state.classifier
-    network = dataclasses.replace(classifier.network, precision=precision)
-    statistics = state.statistics or statistics_from_rows(classifier.head)
-    return SessionState(classifier.replace(network=network), statistics)
-
-
 def most_alike(
-    state: SessionState, names: Sequence[str], old_classes: int
+    learner: Learner, names: Sequence[str], old_classes: int
 ) -> dict[str, list[tuple[str, float]]]:
-    rows = unit(state.classifier.head.rows[: len(names)])
+    if (vectors := learner.method.class_vectors(learner.state)) is None:
+        return {}
+    rows = unit(vectors)
     return {
         name: [(names[i], float(cosines[i])) for i in np.argsort(-cosines)[:3]]
         for name, cosines in zip(

@@ -7,14 +7,15 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from erdfr_jax import __version__, settings
+from erdfr_jax import __version__
 from erdfr_jax.cli import photos
 from erdfr_jax.cli.report import report
 from erdfr_jax.cli.run import run
-from erdfr_jax.config import LEARN_FLAGS, TRAIN_FLAGS, Config
+from erdfr_jax.config import fields
+from erdfr_jax.config.flags import config_from, preset_names, read_flags
+from erdfr_jax.config.schema import LEARN_FLAGS, TRAIN_FLAGS, Config
 from erdfr_jax.errors import UserError
-from erdfr_jax.flagfiles import config_from, preset_names, read_flags
-from erdfr_jax.paths import local_path
+from erdfr_jax.system.paths import local_path
 
 SUMMARIES = {
     "run": "Run a benchmark: the base session, then every incremental one.",
@@ -27,6 +28,11 @@ SUMMARIES = {
     "export": "Write a model for serving outside JAX.",
 }
 
+SWEEP_HELP = """one run for each combination of values:
+  --sweep.FLAG=A,B for any flag; --methods=A,B; --seeds=0,1; --draws=auto,1
+the settings of your own method:
+  --method.FIELD=VALUE"""
+
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
@@ -35,10 +41,10 @@ class Parser(argparse.ArgumentParser):
 
 def flag_help(config: Config, prefixes: tuple[str, ...] | None = None) -> str:
     lines = ["settings, as --name=value or in a --flagfile (the last value wins):"]
-    for name, field, value in settings.walk(config):
-        if prefixes is None or settings.is_among(name, prefixes):
-            text = f"{field.metadata['help']} Takes {settings.allowed(field)}."
-            lines.append(f"  --{name}={settings.as_text(value)}")
+    for name, field, value in fields.walk(config):
+        if prefixes is None or fields.is_among(name, prefixes):
+            text = f"{field.metadata['help']} Takes {fields.allowed(field)}."
+            lines.append(f"  --{name}={fields.as_text(value)}")
             lines += textwrap.wrap(text, 96, initial_indent=" " * 6, subsequent_indent=" " * 6)
     return "\n".join(lines)
 
@@ -71,7 +77,7 @@ def build_parser() -> Parser:
     }
     presets = textwrap.fill(f"presets for --flagfile: {', '.join(preset_names())}", 96)
     folder = config_from({}, "folder")[0]
-    commands["run"].epilog = f"{presets}\n\n{flag_help(Config())}"
+    commands["run"].epilog = f"{presets}\n\n{SWEEP_HELP}\n\n{flag_help(Config())}"
     commands["train"].epilog = flag_help(folder, TRAIN_FLAGS)
     commands["learn"].epilog = flag_help(folder, LEARN_FLAGS)
 
@@ -90,6 +96,8 @@ def build_parser() -> Parser:
     add("train import learn", "--output", "the model folder to write", type=path, required=True)
     add("export", "--output", "a .safetensors, .onnx or .stablehlo file", type=path, required=True)
     add("train import learn export", "--overwrite", "replace the output", action="store_true")
+    for own in ("method", "backbone"):
+        add("predict evaluate export", f"--{own}", f"FILE.py:NAME, for a model of your own {own}")
     formats = ("table", "json", "csv")
     add("predict evaluate", "--format", "default: table", choices=formats, default="table")
     return parser

@@ -6,11 +6,10 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from typing import Any
 
 from erdfr_jax.cli.arguments import parse_arguments
 from erdfr_jax.errors import Interrupted, UserError, one_line
-from erdfr_jax.reporting.tables import printable
+from erdfr_jax.system.tables import printable
 
 OUT_OF_MEMORY = (
     "Out of memory. What was saved is intact. Lower --base.batch_size, --generator.batch_size or "
@@ -31,7 +30,7 @@ def explain(error: Exception) -> str | None:
     return OUT_OF_MEMORY if exhausted or isinstance(error, MemoryError) else None
 
 
-def interrupt(number: int, _: Any) -> None:
+def interrupt(number: int, _: object) -> None:
     raise Interrupted(number, "Stopped. Run the same command to go on.")
 
 

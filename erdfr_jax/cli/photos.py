@@ -5,14 +5,13 @@ import json
 import sys
 from argparse import Namespace
 from collections.abc import Callable
-from typing import Any
 
 import erdfr_jax as erdfr
-from erdfr_jax.config import LEARN_FLAGS, TRAIN_FLAGS
+from erdfr_jax.config.flags import photo_config
+from erdfr_jax.config.schema import LEARN_FLAGS, TRAIN_FLAGS
 from erdfr_jax.errors import UserError, first_few
-from erdfr_jax.flagfiles import photo_config
-from erdfr_jax.reporting import tables
-from erdfr_jax.reporting.tables import printable
+from erdfr_jax.system import tables
+from erdfr_jax.system.tables import printable
 
 
 def check_output(arguments: Namespace) -> None:
@@ -25,6 +24,11 @@ def check_output(arguments: Namespace) -> None:
 def save(model: "erdfr.Model", arguments: Namespace) -> None:
     model.save(arguments.output, overwrite=arguments.overwrite)
     print(f"Wrote {arguments.output}: {len(model.class_names)} classes.")
+
+
+def opened(arguments: Namespace) -> "erdfr.Model":
+    own = getattr(arguments, "settings", vars(arguments))
+    return erdfr.load(arguments.model, method=own.get("method"), backbone=own.get("backbone"))
 
 
 def train(arguments: Namespace) -> None:
@@ -43,10 +47,12 @@ def learn(arguments: Namespace) -> None:
     if arguments.output.resolve().is_relative_to(arguments.model.resolve()):
         raise UserError(f"learn leaves {arguments.model} as it was. Choose an --output outside it.")
     check_output(arguments)
-    old = erdfr.load(arguments.model)
+    old = opened(arguments)
+    if "backbone" in arguments.settings and old.learner.network.backbone.is_ours:
+        raise UserError("--backbone does not apply: a model keeps the one that it has.")
     model, effect = erdfr.learn(old, arguments.photos, settings=arguments.settings)
     save(model, arguments)
-    if effect.added:
+    if effect.most_alike:
         rows = [
             (name, ", ".join(f"{other} ({cosine:.2f})" for other, cosine in alike))
             for name, alike in effect.most_alike.items()
@@ -54,11 +60,6 @@ def learn(arguments: Namespace) -> None:
         print(tables.as_text(("new class", "most like (cosine)"), rows))
     if effect.improved:
         print(f"Improved: {printable(', '.join(effect.improved))}")
-    if effect.old_accuracy_lost is not None:
-        change = round(-effect.old_accuracy_lost, 1) + 0
-        print(
-            f"Estimated change on old classes: {change:+.1f} points (from statistics, not photos)."
-        )
 
 
 def predict(arguments: Namespace) -> int:
@@ -68,7 +69,7 @@ def predict(arguments: Namespace) -> int:
         problems.append(problem)
         print(f"error: {printable(str(problem))}.", file=sys.stderr)
 
-    model = erdfr.load(arguments.model)
+    model = opened(arguments)
     predictions = erdfr.predict(model, arguments.paths, top=arguments.top, on_error=note)
     header = ("path", "label", "probability")
     if arguments.format == "json":
@@ -89,7 +90,7 @@ def predict(arguments: Namespace) -> int:
 
 
 def evaluate(arguments: Namespace) -> None:
-    result = erdfr.evaluate(erdfr.load(arguments.model), arguments.photos)
+    result = erdfr.evaluate(opened(arguments), arguments.photos)
     if skipped := result.skipped_classes:
         print(
             printable(f"Skipped, as the model lacks them: {first_few(skipped)}."), file=sys.stderr
@@ -109,11 +110,11 @@ def evaluate(arguments: Namespace) -> None:
 
 
 def export(arguments: Namespace) -> None:
-    erdfr.export(erdfr.load(arguments.model), arguments.output, overwrite=arguments.overwrite)
+    erdfr.export(opened(arguments), arguments.output, overwrite=arguments.overwrite)
     print(f"Wrote {arguments.output}.")
 
 
-COMMANDS: dict[str, Callable[[Namespace], Any]] = {
+COMMANDS: dict[str, Callable[[Namespace], int | None]] = {
     "train": train,
     "import": import_classifier,
     "learn": learn,

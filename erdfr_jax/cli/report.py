@@ -2,15 +2,16 @@
 
 from argparse import Namespace
 
-from erdfr_jax.atomic import atomically
+from erdfr_jax.benchmark.report import summary
 from erdfr_jax.errors import UserError
-from erdfr_jax.reporting import summary, tables
+from erdfr_jax.system import tables
+from erdfr_jax.system.atomic import atomically
 
 
 def report(arguments: Namespace) -> None:
     groups = summary.grouped(summary.read_runs(arguments.runs))
 
-    from erdfr_jax.reporting import page, plots
+    from erdfr_jax.benchmark.report import page, plots
 
     table = summary.readable_table(groups)
     files = {

@@ -1,6 +1,5 @@
 """Decoded photos as an array on disk, so that no dataset has to fit in memory."""
 
-import hashlib
 import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -9,12 +8,13 @@ from typing import IO
 import numpy as np
 from tqdm import tqdm
 
-from erdfr_jax.atomic import atomically
+from erdfr_jax.config.preprocessing import Preprocessing
 from erdfr_jax.data.images import Split
 from erdfr_jax.data.photos import decode_all
 from erdfr_jax.errors import UserError, first_few
-from erdfr_jax.preprocessing import Preprocessing
-from erdfr_jax.runtime import cache_folder
+from erdfr_jax.system.atomic import atomically
+from erdfr_jax.system.runtime import cache_folder
+from erdfr_jax.system.user_code import digest
 
 # Raise it whenever `photos.decode` changes what it gives.
 DECODER_VERSION = 1
@@ -39,10 +39,6 @@ def spooled(photos: Iterable[np.ndarray], count: int, preprocessing: Preprocessi
 
 def decoded(paths: Sequence[Path], preprocessing: Preprocessing) -> np.ndarray:
     return spooled(decode_all(paths, preprocessing), len(paths), preprocessing)
-
-
-def digest(value: object) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()[:24]
 
 
 def decoded_once(paths: Sequence[Path], preprocessing: Preprocessing) -> np.ndarray:

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
+from erdfr_jax.config.preprocessing import Preprocessing
 from erdfr_jax.data.decoded import decoded, photo_split
 from erdfr_jax.data.images import Dataset, LabelledImages, Split, is_test
 from erdfr_jax.errors import UserError, first_few
-from erdfr_jax.preprocessing import Preprocessing
 
 SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif"}

@@ -4,14 +4,14 @@ import functools
 import os
 import warnings
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from erdfr_jax.config.preprocessing import Preprocessing
 from erdfr_jax.errors import UserError, first_few, one_line
-from erdfr_jax.preprocessing import Preprocessing
+from erdfr_jax.system.threads import read_ahead
 
 # The largest phone sensors have 200 megapixels, which is past Pillow's own limit.
 MAX_PIXELS = 210_000_000
@@ -73,9 +73,7 @@ def decode_each(
 
     pillow_heif.register_heif_opener()
     decode_one = functools.partial(decode, preprocessing=preprocessing)
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
-        for start in range(0, len(paths), CHUNK):
-            yield from pool.map(decode_one, paths[start : start + CHUNK])
+    return read_ahead(decode_one, paths, min(os.cpu_count() or 1, 16), CHUNK)
 
 
 def decode_all(paths: Sequence[Path], preprocessing: Preprocessing) -> Iterator[np.ndarray]:

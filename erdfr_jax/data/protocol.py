@@ -6,11 +6,11 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from erdfr_jax.config import Config, ProtocolConfig
-from erdfr_jax.data.download import ensure_files, store_of
+from erdfr_jax.config.schema import Config, ProtocolConfig
+from erdfr_jax.data.datasets.download import ensure_files, store_of
 from erdfr_jax.data.images import Dataset, place_in_class, rows_by_class
 from erdfr_jax.errors import UserError, first_few
-from erdfr_jax.text import line_error, numbered_rows
+from erdfr_jax.system.text import line_error, numbered_rows
 
 # Classes in all, base classes, ways and shots of the protocols of Tao et al. (CVPR 2020).
 STANDARD = {
@@ -21,9 +21,9 @@ STANDARD = {
 
 
 @dataclass(frozen=True)
-class Cut:
+class Protocol:
     dataset: Dataset  # Under validation, its `test` is made of training images.
-    protocol: ProtocolConfig  # With every `auto` resolved.
+    settings: ProtocolConfig  # With every `auto` resolved.
     classes: list[range]  # Those that each session brings.
     rows: list[np.ndarray]  # Each session's rows of `dataset.train`.
     test_rows: np.ndarray
@@ -31,7 +31,8 @@ class Cut:
 
 
 def session_classes(protocol: ProtocolConfig, total: int) -> list[range]:
-    base = protocol.base_classes or max(2, round(0.6 * total))
+    base = protocol.base_classes
+    base = max(2, round(0.6 * total)) if base is None else base or protocol.ways
     sessions = (
         max(1, (total - base) // protocol.ways) if protocol.sessions is None else protocol.sessions
     )
@@ -51,6 +52,15 @@ def for_validation(dataset: Dataset) -> Dataset:
     counts = np.bincount(labels)[labels]
     held_out = place_in_class(labels) >= counts - np.maximum(counts // 5, 1)
     return Dataset(dataset.class_names, dataset.train.part(~held_out), dataset.train.part(held_out))
+
+
+def shuffled(dataset: Dataset, seed: int) -> Dataset:
+    order = np.random.default_rng(seed).permutation(len(dataset.class_names))
+    splits = (
+        dataclasses.replace(s, labels=np.argsort(order)[s.labels])
+        for s in (dataset.train, dataset.test)
+    )
+    return Dataset([dataset.class_names[i] for i in order], *splits)
 
 
 def listed_rows(path: Path, dataset: Dataset, classes: range, shots: int | None) -> np.ndarray:
@@ -89,11 +99,11 @@ def standard_rows(dataset: Dataset, classes: list[range], config: Config) -> lis
 def drawn_rows(dataset: Dataset, classes: list[range], shots: int, seed: int) -> list[np.ndarray]:
     """Each class has its own stream, so its shots do not depend on the rest of the protocol."""
     by_class = rows_by_class(dataset.train.labels, classes[-1].stop)
-    return [np.flatnonzero(dataset.train.labels < classes[0].stop)] + [
+    return [
         np.concatenate(
             [np.random.default_rng([seed, c]).permutation(by_class[c])[:shots] for c in new]
         )
-        for new in classes[1:]
+        for new in classes
     ]
 
 
@@ -113,15 +123,17 @@ def check_counts(dataset: Dataset, classes: list[range], shots: int) -> None:
         )
 
 
-def cut(dataset: Dataset, config: Config) -> Cut:
+def protocol_of(dataset: Dataset, config: Config) -> Protocol:
     protocol, total = config.protocol, len(dataset.class_names)
     classes = session_classes(protocol, total)
     if protocol.validation:
         dataset = for_validation(dataset)
+    if protocol.order_seed is not None:
+        dataset = shuffled(dataset, protocol.order_seed)
     check_counts(dataset, classes, protocol.shots)
     standard = (
         STANDARD.get(config.dataset) == (total, len(classes[0]), protocol.ways, protocol.shots)
-        and protocol.draw_seed is None
+        and (protocol.draw_seed, protocol.order_seed) == (None, None)
         and not protocol.validation
     )
     seed = protocol.draw_seed or 0
@@ -129,12 +141,16 @@ def cut(dataset: Dataset, config: Config) -> Cut:
         rows = standard_rows(dataset, classes, config)
     else:
         rows = drawn_rows(dataset, classes, protocol.shots, seed)
+        if protocol.base_classes != 0:
+            rows[0] = np.flatnonzero(dataset.train.labels < classes[0].stop)
+    if protocol.base_images:
+        rows[0] = rows[0][place_in_class(dataset.train.labels[rows[0]]) < protocol.base_images]
     resolved = dataclasses.replace(
         protocol,
-        base_classes=len(classes[0]),
+        base_classes=protocol.base_classes if protocol.base_classes == 0 else len(classes[0]),
         sessions=len(classes) - 1,
         draw_seed=None if standard else seed,
     )
     # In order of class, so that each session's test images are a prefix of the next one's.
     test_rows = np.concatenate(rows_by_class(dataset.test.labels, classes[-1].stop))
-    return Cut(dataset, resolved, classes, rows, test_rows, standard)
+    return Protocol(dataset, resolved, classes, rows, test_rows, standard)

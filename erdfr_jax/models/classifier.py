@@ -1,8 +1,7 @@
-"""A backbone and a head, and the way from stored pixels to features."""
+"""A backbone at work: the way from stored pixels to features, and on to a head."""
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,32 +9,38 @@ import numpy as np
 from flax import struct
 from jax import Array
 
+from erdfr_jax.config.preprocessing import Preprocessing
 from erdfr_jax.losses import unit
-from erdfr_jax.models.backbones import BACKBONES
+from erdfr_jax.models.backbone import Backbone, layout
 from erdfr_jax.models.device import has_bfloat16
 from erdfr_jax.models.head import Head
-from erdfr_jax.models.layers import INFERENCE, Mode, Variables
-from erdfr_jax.preprocessing import Preprocessing
+from erdfr_jax.models.layers import INFERENCE, Mode
+from erdfr_jax.shapes import Variables
 
 
 @dataclass(frozen=True)
 class Network:
     """All that a backbone's program depends on, its weights aside."""
 
-    backbone: str
+    backbone: Backbone
     preprocessing: Preprocessing
-    turns: int = 1  # The features of this many turns of an image are joined end to end.
+    rotations: int = 1  # The features of this many rotations of an image are joined end to end.
     precision: str | None = None
 
     @property
-    def width(self) -> int:
-        return BACKBONES[self.backbone].width * self.turns
+    def shapes(self) -> Variables:
+        return layout(self.backbone, self.preprocessing.size)[0]
 
     @property
-    def dtype(self) -> Any:
+    def width(self) -> int:
+        known = self.backbone.module.feature_width if self.backbone.is_ours else None
+        return (known or layout(self.backbone, self.preprocessing.size)[1]) * self.rotations
+
+    @property
+    def dtype(self) -> np.dtype:
         return jnp.dtype(self.precision or ("bfloat16" if has_bfloat16() else "float32"))
 
-    def products(self) -> AbstractContextManager[Any]:
+    def products(self) -> AbstractContextManager[object]:
         """Products traced in here, and their gradients, are as precise as `dtype`.
 
         Left alone, a TPU rounds float32 operands to bfloat16, and a recent GPU to TF32.
@@ -50,27 +55,35 @@ class Network:
         )
         return ((pixels - mean) / std).astype(self.dtype)
 
+    def at_stored_size(self, images: Array) -> Array:
+        """CIFAR's and the digits' images are kept as they come, and resized batch by batch."""
+        side, method = self.preprocessing.stored_size, self.preprocessing.interpolation
+        if images.shape[1] == side:
+            return images
+        shape = len(images), side, side, 3
+        return jax.image.resize(images.astype(jnp.float32), shape, method).clip(0, 255)
+
     def prepare(self, images: Array) -> Array:
         """The test transform of stored images."""
         size = self.preprocessing.size
-        margin = (images.shape[1] - size) // 2
-        crops = images[:, margin : margin + size, margin : margin + size]
+        margin = (self.preprocessing.stored_size - size) // 2
+        crops = self.at_stored_size(images)[:, margin : margin + size, margin : margin + size]
         return self.normalise(crops.astype(jnp.float32) / 255)
 
     def apply(
         self, variables: Variables, inputs: Array, mode: Mode = INFERENCE
     ) -> tuple[Array, Variables]:
-        """Features, and what batch norm recorded: `batch_stats` in training, otherwise `gaps`."""
-        if self.turns > 1:
-            turned = [jnp.rot90(inputs, 4 * i // self.turns, (1, 2)) for i in range(self.turns)]
-            inputs = jnp.stack(turned, 1).reshape(-1, *inputs.shape[1:])
+        """Features, and what batch norm recorded."""
+        count = inputs.shape[0]
+        if self.rotations > 1:
+            inputs = jnp.stack(rotated(inputs, self.rotations), 1).reshape(-1, *inputs.shape[1:])
         with self.products():
-            features, recorded = BACKBONES[self.backbone].module.apply(
-                variables, inputs, mode, mutable="batch_stats" if mode.train else "gaps"
-            )
-        if self.turns > 1:
-            features = unit(features).reshape(-1, self.width)
-        return features, dict(recorded)
+            features, recorded = self.backbone.apply(variables, inputs, mode)
+        return unit(features).reshape(count, -1) if self.rotations > 1 else features, recorded
+
+
+def rotated(images: Array, rotations: int) -> list[Array]:
+    return [jnp.rot90(images, 4 * i // rotations, (1, 2)) for i in range(rotations)]
 
 
 class Classifier(struct.PyTreeNode):

@@ -1,10 +1,9 @@
 """The image generator: the authors' at 32 px, and the same design scaled to other sizes."""
 
-from typing import Any
-
 import flax.linen as nn
 import jax
 from jax import Array
+from jax.typing import DTypeLike
 
 from erdfr_jax.models.layers import BatchNorm, Conv, Mode
 
@@ -26,7 +25,7 @@ class Generator(nn.Module):
 
     size: int
     classes: int
-    dtype: Any
+    dtype: DTypeLike
 
     @nn.compact
     def __call__(self, noise: Array, wanted: Array, mode: Mode) -> Array:

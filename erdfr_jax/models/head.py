@@ -1,15 +1,21 @@
 """The growing head: a fixed capacity of rows and a count of the live ones."""
 
-from typing import Any, Self
+from typing import Annotated, Self
 
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import Array
 
-from erdfr_jax.losses import mask_logits, unit
+from erdfr_jax.losses import library_of, mask_logits, unit
+from erdfr_jax.shapes import Features, Scalar, Scores, Tensor
 
 BLOCK = 32
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    on_host = library_of(left, right) is np
+    return left @ right if on_host else jnp.matmul(left, right, precision="highest")
 
 
 class Head(struct.PyTreeNode):
@@ -18,33 +24,39 @@ class Head(struct.PyTreeNode):
     A cosine head takes embeddings and rows to unit length. An imported linear one does not.
     """
 
-    rows: Any  # [capacity, width]
-    bias: Any  # [capacity]
-    scale: Any
-    classes: Any  # How many rows are live. An array, so that growing compiles nothing.
-    centre: Any = None  # [width]
-    whitening: Any = None  # [width, width]
+    rows: Annotated[Tensor, "capacity width"]
+    bias: Annotated[Tensor, "capacity"]
+    scale: Scalar
+    classes: Scalar  # How many rows are live. An array, so that growing compiles nothing.
+    centre: Annotated[Tensor, "width"] = None
+    whitening: Annotated[Tensor, "width width"] = None
     cosine: bool = struct.field(pytree_node=False, default=True)
 
     @property
     def live(self) -> Array:
         return jnp.arange(len(self.rows)) < self.classes
 
-    def normalise(self, vectors: Any) -> Array:
+    def normalise(self, vectors: Features) -> Features:
         return unit(vectors) if self.cosine else vectors
 
-    def embed(self, features: Any) -> Array:
+    def embed(self, features: Features) -> Features:
         """Backbone features, taken to the space that the rows live in."""
         x = self.normalise(features)
         if self.centre is not None:
             x = x - self.centre[None]
         if self.whitening is not None:
-            x = jnp.matmul(x, self.whitening, precision="highest")
+            x = product(x, self.whitening)
         return self.normalise(x)
 
-    def logits(self, embeddings: Any) -> Array:
-        scores = jnp.matmul(embeddings, self.normalise(self.rows).T, precision="highest")
-        return mask_logits(self.scale * (scores + self.bias[None]), self.live)
+    def scores(self, embeddings: Features) -> Scores:
+        return self.scale * (product(embeddings, self.normalise(self.rows).T) + self.bias[None])
+
+    def logits(self, embeddings: Features) -> Scores:
+        """For steps: a column for every row, with the unused ones masked."""
+        return mask_logits(self.scores(embeddings), self.live)
+
+    def live_logits(self, embeddings: Features) -> Scores:
+        return self.scores(embeddings)[:, : int(self.classes)]
 
     def with_room_for(self, classes: int) -> Self:
         """The same head, its capacity grown by whole blocks if it must be."""
@@ -52,7 +64,7 @@ class Head(struct.PyTreeNode):
         return self.replace(rows=padded(self.rows, capacity), bias=padded(self.bias, capacity))
 
 
-def padded(array: Any, length: int) -> np.ndarray:
+def padded(array: Tensor, length: int) -> np.ndarray:
     """A copy on the host, with zeros added along the first axis."""
     return np.pad(array, [(0, length - len(array))] + [(0, 0)] * (array.ndim - 1))
 

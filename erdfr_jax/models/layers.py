@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import flax.linen as nn
 import jax
@@ -12,9 +11,8 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax import Array, lax
 
 from erdfr_jax.models.convolution import convolve, upsample_convolve
-from erdfr_jax.shard import Shard
-
-Variables = dict[str, Any]
+from erdfr_jax.models.shard import Shard
+from erdfr_jax.shapes import Variables
 
 
 @dataclass(frozen=True)
@@ -27,9 +25,11 @@ class Mode:
 
     shard: Shard | None = None
     train: bool = False
+    key: Array | None = None  # For dropout, in backbones that have it.
 
 
 INFERENCE = Mode()
+KAIMING = nn.initializers.variance_scaling(2, "fan_out", "normal")
 
 
 def per_channel(vector: Array, like: Array) -> Array:
@@ -46,7 +46,7 @@ class Conv(nn.Module):
     @nn.compact
     def __call__(self, x: Array, gain: Array | None = None) -> Array:
         shape = (self.size, self.size, x.shape[-1], self.features)
-        kernel = self.param("kernel", nn.initializers.zeros, shape)
+        kernel = self.param("kernel", KAIMING, shape)
         if gain is not None:
             kernel *= per_channel(gain, kernel)
         if self.upsample:
@@ -108,13 +108,13 @@ def conv_norm(x: Array, conv: Conv, norm_name: str, mode: Mode) -> Array:
     return y + per_channel(shift, y)
 
 
-def shapes_of(init: Callable[[Array], Any]) -> Variables:
+def shapes_of(init: Callable[[Array], object]) -> Variables:
     """The shapes of the variables that `init(key)` would make, without making them."""
     return dict(jax.eval_shape(init, np.zeros(2, np.uint32)))
 
 
 def random_variables(shapes: Variables, rng: np.random.Generator) -> Variables:
-    """Starting values, drawn on the host: compiling a draw for every layer takes seconds."""
+    """For our own modules, drawn on the host: compiling a draw for every layer takes seconds."""
     leaves = flatten_dict(shapes)
 
     def draw(path: tuple[str, ...], shape: tuple[int, ...]) -> np.ndarray:

@@ -3,8 +3,8 @@
 import numpy as np
 from scipy.special import ndtr
 
-from erdfr_jax.models.layers import Variables
 from erdfr_jax.models.resnet import ResNet
+from erdfr_jax.shapes import Variables
 
 # The share of one position's deviation that is left after averaging over the feature map.
 POOLING = 0.7

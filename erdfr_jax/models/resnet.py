@@ -8,8 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from erdfr_jax.config.preprocessing import Preprocessing
+from erdfr_jax.models.backbone import Backbone
 from erdfr_jax.models.device import device_memory
 from erdfr_jax.models.layers import Conv, Mode, conv_norm
+from erdfr_jax.shapes import Arrays
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -81,6 +84,10 @@ class ResNet(nn.Module):
     bottleneck: bool = False
     small_images: bool = False
 
+    @property
+    def feature_width(self) -> int:
+        return self.widths[-1] * (4 if self.bottleneck else 1)
+
     @nn.compact
     def __call__(self, x: Array, mode: Mode) -> Array:
         size, stride = (3, 1) if self.small_images else (7, 2)
@@ -111,8 +118,43 @@ class PoolingBlock(nn.Module):
 class ResNet12(nn.Module):
     """The wide, shallow network of the few-shot literature."""
 
+    feature_width = 640
+
     @nn.compact
     def __call__(self, x: Array, mode: Mode) -> Array:
         for stage, width in enumerate((64, 160, 320, 640), 1):
             x = within_memory(PoolingBlock, x, width)(width, name=f"layer{stage}.0")(x, mode)
         return x.mean((1, 2), dtype=jnp.float32)
+
+
+def for_cifar(widths: tuple[int, ...], depth: int) -> Backbone:
+    module = ResNet(widths, (depth,) * len(widths), small_images=True)
+    return Backbone(module, Preprocessing(32, 32), last_stage=f"layer{len(widths)}")
+
+
+def for_imagenet(depths: tuple[int, ...], bottleneck: bool, hub_weights: str) -> Backbone:
+    usual = Preprocessing(
+        224, 256, interpolation="bilinear" if ".tv_" in hub_weights else "bicubic"
+    )
+    module = ResNet((64, 128, 256, 512), depths, bottleneck)
+    return Backbone(module, usual, last_stage="layer4", hub_weights=hub_weights)
+
+
+VARIANTS = {
+    "small": for_cifar((16, 32), 1),
+    "resnet20": for_cifar((16, 32, 64), 3),
+    "resnet12": Backbone(ResNet12(), Preprocessing(84, 92), last_stage="layer4"),
+    "resnet18": for_imagenet((2, 2, 2, 2), False, "timm/resnet18.tv_in1k"),
+    "resnet34": for_imagenet((3, 4, 6, 3), False, "timm/resnet34.a1_in1k"),
+    "resnet50": for_imagenet((3, 4, 6, 3), True, "timm/resnet50.a1_in1k"),
+    "resnet101": for_imagenet((3, 4, 23, 3), True, "timm/resnet101.a1_in1k"),
+    "resnet152": for_imagenet((3, 8, 36, 3), True, "timm/resnet152.a1_in1k"),
+}
+
+
+def name_for(weights: Arrays) -> str | None:
+    """Which of ImageNet's ResNets has the blocks of this state dict."""
+    blocks = {tuple(name.split(".")[:2]) for name in weights}
+    depths = tuple(sum(layer == f"layer{i}" for layer, *_ in blocks) for i in (1, 2, 3, 4))
+    module = ResNet((64, 128, 256, 512), depths, "layer1.0.conv3.weight" in weights)
+    return next((name for name, known in VARIANTS.items() if known.module == module), None)

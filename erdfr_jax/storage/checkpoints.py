@@ -1,18 +1,22 @@
-"""Orbax checkpoints. Each goes to a new folder, and the one before it is kept as a spare."""
+"""Orbax checkpoints. Each goes to a new folder, and the one before it is kept as a spare.
+
+Orbax's own manager cannot empty a checkpoint before deleting it, which Google Drive needs.
+"""
 
 import json
 import logging
 import math
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
-from erdfr_jax.atomic import SCRATCH, atomically, remove_leftovers, write_json
 from erdfr_jax.errors import UserError, one_line
-from erdfr_jax.storage.arrays import Arrays, checksum
+from erdfr_jax.shapes import Arrays, Tree
+from erdfr_jax.system.atomic import SCRATCH, atomically, remove_leftovers, write_json
+from erdfr_jax.training.arrays import checksum
 
 log = logging.getLogger(__name__)
 
@@ -24,13 +28,13 @@ class OneAtATime(ocp.type_handlers.NumpyHandler):
     from their threads, and write into a draft that is being deleted.
     """
 
-    async def serialize(self, values: Any, infos: Any, args: Any) -> list[Any]:
+    async def serialize(self, values: Sequence, infos: Sequence, args: Sequence) -> list:
         for value, info, options in zip(values, infos, args, strict=True):
             for write in await super().serialize([value], [info], [options]):
                 write.result()
         return []
 
-    async def deserialize(self, infos: Any, args: Any) -> list[np.ndarray]:
+    async def deserialize(self, infos: Sequence, args: Sequence) -> list[np.ndarray]:
         arrays: list[np.ndarray] = []
         for info, options in zip(infos, args, strict=True):
             arrays += await super().deserialize([info], [options])
@@ -56,7 +60,7 @@ def newest_first(folder: Path) -> list[Path]:
 
 
 def save_checkpoint(
-    folder: Path, arrays: Arrays, notes: dict[str, Any], spare: Path | None
+    folder: Path, arrays: Arrays, notes: dict[str, Tree], spare: Path | None
 ) -> Path:
     """Writes the next checkpoint, and then deletes all others but `spare`."""
     earlier = newest_first(folder)
@@ -86,10 +90,12 @@ def packed(arrays: Arrays, names: list[str]) -> Arrays:
     groups: dict[str, list[np.ndarray]] = {}
     for name in names:
         groups.setdefault(arrays[name].dtype.name, []).append(arrays[name].reshape(-1))
-    return {dtype: np.concatenate(parts) for dtype, parts in groups.items()}
+    # Orbax refuses an empty array and an empty tree, and a state may be either.
+    groups.setdefault("uint8", [])
+    return {dtype: np.concatenate([*parts, np.zeros(1, dtype)]) for dtype, parts in groups.items()}
 
 
-def read_checkpoint(path: Path) -> tuple[Arrays, dict[str, Any]]:
+def read_checkpoint(path: Path) -> tuple[Arrays, dict[str, Tree]]:
     record = json.loads((path / "progress.json").read_bytes())
     buffers, arrays = checkpointer().restore((path / "arrays").absolute()), {}
     for name, dtype, shape in record["layout"]:
@@ -100,7 +106,7 @@ def read_checkpoint(path: Path) -> tuple[Arrays, dict[str, Any]]:
     return arrays, record["notes"]
 
 
-def load_checkpoint(folder: Path) -> tuple[Path, Arrays, dict[str, Any]] | None:
+def load_checkpoint(folder: Path) -> tuple[Path, Arrays, dict[str, Tree]] | None:
     """The newest sound checkpoint, or None if the run has made none."""
     found = newest_first(folder)
     for path in found:

@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from erdfr_jax.errors import UserError, one_line
-from erdfr_jax.pickles import load_torch
+from erdfr_jax.system.pickles import load_torch
 
 TORCH_SUFFIXES = (".pth", ".pt", ".bin", ".ckpt", ".tar")
 WRAPPERS = ("state_dict", "model_state_dict", "model", "params")

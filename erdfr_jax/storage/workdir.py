@@ -5,24 +5,17 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
-from erdfr_jax.atomic import remove_leftovers, write_json
-from erdfr_jax.config import OPERATIONAL, Config
+from erdfr_jax.config.fields import as_text, flatten
+from erdfr_jax.config.schema import Config
 from erdfr_jax.errors import UserError, first_few, one_line
-from erdfr_jax.settings import as_text, flatten, is_among, updated
+from erdfr_jax.shapes import Tree
+from erdfr_jax.system.atomic import remove_leftovers, write_json
 
-FORMAT = 1
+FORMAT = 2
 OUTPUTS = ("checkpoints", "base", "model", "results.json", "details.npz", "tensorboard")
-# Every setting that some stored runs lack, with the value that says what those runs did.
-BEFORE_THEY_EXISTED = {"generator.anchor": False, "incremental.mirror": False}
-
-
-def deciding_settings(config: Config) -> dict[str, Any]:
-    """The settings that results depend on."""
-    return {k: v for k, v in flatten(config).items() if not is_among(k, OPERATIONAL)}
 
 
 @dataclass(frozen=True)
@@ -43,7 +36,7 @@ class Workdir:
             remove_leftovers(self.root)
             yield
 
-    def record(self) -> dict[str, Any] | None:
+    def record(self) -> dict[str, Tree] | None:
         """The settings and data of the run saved here, or None if nothing is saved."""
         path = self.root / "run.json"
         present = [name for name in OUTPUTS if (self.root / name).exists()]
@@ -62,21 +55,22 @@ class Workdir:
         saved = any((self.root / "checkpoints").glob("[0-9]*")) or "results.json" in present
         return record if saved else None
 
-    def settled(self, config: Config) -> Config:
-        """The settings to go on with. Refuses ones that differ from those of the run saved here."""
+    def check_settings(self, settings: Mapping[str, object]) -> None:
+        """Refuses settings that differ from those of the run saved here."""
         if not (record := self.record()):
-            return config
-        unknown = {k: v for k, v in BEFORE_THEY_EXISTED.items() if k not in record["settings"]}
-        config, before = updated(config, unknown), {"quick": False} | unknown | record["settings"]
+            return
+        # A setting that the record lacks had its default.
+        before = flatten(Config()) | record["settings"]
         changed = [
-            f"--{name}={as_text(before[name])}, not {as_text(value)}"
-            for name, value in deciding_settings(config).items()
+            f"an earlier version of the {name}"
+            if name.endswith(" code")
+            else f"--{name}={as_text(before.get(name))}, not {as_text(value)}"
+            for name, value in settings.items()
             # The weights may have moved: `claim` compares their contents.
-            if before[name] != value and not (name == "base_weights" and value and before[name])
+            if before.get(name) != value and not (name == "base_weights" and value and before[name])
         ]
         if changed:
             raise self.refusal(first_few(changed, 3))
-        return config
 
     def has_complete_results(self) -> bool:
         try:
@@ -84,13 +78,13 @@ class Workdir:
         except (OSError, ValueError, KeyError, TypeError):
             return False
 
-    def claim(self, config: Config, inputs: Mapping[str, int], write: bool) -> None:
+    def claim(self, settings: Mapping[str, object], inputs: Mapping[str, int], write: bool) -> None:
         """Ties the folder to these settings and to the checksums of the run's `inputs`."""
-        if record := self.record():
-            if changed := [name for name in inputs if record["inputs"][name] != inputs[name]]:
-                raise self.refusal(f"other {' and '.join(changed)}")
-        elif write:
-            record = {"format": FORMAT, "settings": deciding_settings(config), "inputs": inputs}
+        before = record["inputs"] if (record := self.record()) else inputs
+        if changed := [name for name in inputs if before.get(name) != inputs[name]]:
+            raise self.refusal(f"other {' and '.join(changed)}")
+        if write and (not record or record["format"] < FORMAT):
+            record = {"format": FORMAT, "settings": settings, "inputs": inputs}
             write_json(self.root / "run.json", record)
 
     def refusal(self, difference: str) -> UserError:

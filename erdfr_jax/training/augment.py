@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from erdfr_jax.config import AugmentConfig
+from erdfr_jax.config.schema import AugmentConfig
 
 LUMA = np.array([[[0.299, 0.587, 0.114]]], np.float32)
 

@@ -2,20 +2,22 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Annotated
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from flax import struct
 from jax import Array
 
 from erdfr_jax import losses
-from erdfr_jax.config import AugmentConfig, BaseConfig, Config
+from erdfr_jax.config.schema import AugmentConfig, BaseConfig, Config
 from erdfr_jax.data.images import LabelledImages
-from erdfr_jax.models.classifier import Network
-from erdfr_jax.models.layers import Mode, Variables
-from erdfr_jax.shard import Shard
+from erdfr_jax.models.classifier import Network, rotated
+from erdfr_jax.models.layers import Mode
+from erdfr_jax.models.shard import Shard
+from erdfr_jax.shapes import Key, Scalar, Tensor, Tree, Variables
 from erdfr_jax.training import feed, optimisers
 from erdfr_jax.training.augment import augment
 from erdfr_jax.training.parallel import new_key, pmapped
@@ -26,10 +28,10 @@ AVERAGED_SHARE = 1 / 12
 
 
 class BaseState(struct.PyTreeNode):
-    step: Any
-    params: dict[str, Any]  # "backbone", and "rows" [rotations * classes, width]
+    step: Scalar
+    params: dict[str, Tree]  # "backbone", and "rows" [rotations * classes, width]
     batch_stats: Variables
-    momentum: Any
+    momentum: Tree
     average: Variables | None  # A moving average of the backbone's variables.
 
     @property
@@ -38,14 +40,9 @@ class BaseState(struct.PyTreeNode):
 
 
 class BaseConstants(struct.PyTreeNode):
-    key: Any
-    length: Any
-    images: Any  # All base images, or None where they stream.
-
-
-def turned(images: Array, turns: Array, rotations: int) -> Array:
-    versions = [jnp.rot90(images, 4 * i // rotations, (1, 2)) for i in range(rotations)]
-    return jax.lax.select_n(jnp.broadcast_to(turns[:, None, None, None], images.shape), *versions)
+    key: Key
+    length: Scalar
+    images: Annotated[Tensor, "count side side 3"]  # All base images, or None where they stream.
 
 
 def base_step(
@@ -62,18 +59,21 @@ def base_step(
     images, labels = batch
     if constants.images is not None:
         images = constants.images[images]
-    turn_key, *view_keys = jax.random.split(
+    rotation_key, *view_keys = jax.random.split(
         jax.random.fold_in(constants.key, state.step), 1 + views
     )
     keys = jnp.stack([shard.keys(key) for key in view_keys], 1).reshape(-1, 2)
-    pixels = augment(keys, images.repeat(views, 0), network.preprocessing.size, augmentation)
-    turns = shard.take(jax.random.randint(turn_key, (shard.size,), 0, config.rotations))
-    inputs = turned(network.normalise(pixels), turns.repeat(views), config.rotations)
-    labels += turns * (len(state.params["rows"]) // config.rotations)
+    images = network.at_stored_size(images).repeat(views, 0)
+    pixels = augment(keys, images, network.preprocessing.size, augmentation)
+    rotations = shard.take(jax.random.randint(rotation_key, (shard.size,), 0, config.rotations))
+    choices = jnp.broadcast_to(rotations.repeat(views)[:, None, None, None], pixels.shape)
+    inputs = jax.lax.select_n(choices, *rotated(network.normalise(pixels), config.rotations))
+    mode = Mode(shard, train=True, key=shard.own_key(rotation_key))
+    labels += rotations * (len(state.params["rows"]) // config.rotations)
 
-    def loss_of(params: dict[str, Any]) -> tuple[Array, tuple[Variables, Array]]:
+    def loss_of(params: dict[str, Tree]) -> tuple[Array, tuple[Variables, Array]]:
         variables = {"params": params["backbone"], "batch_stats": state.batch_stats}
-        features, recorded = network.apply(variables, inputs, Mode(shard, train=True))
+        features, recorded = network.apply(variables, inputs, mode)
         logits = config.scale * losses.unit(features) @ losses.unit(params["rows"]).T
         each = losses.cross_entropy(logits, labels.repeat(views), jnp.array(True))
         loss = shard.mean(each.reshape(-1, views).mean(1))
@@ -98,13 +98,15 @@ def base_step(
     if config.schedule == "cosine":
         rate = config.rate * optimisers.warm_cosine(progress)
     else:
-        rate = config.rate * optimisers.stepped(progress, (40 / 150, 70 / 150), 0.5)
-    params = optimisers.descend(state.params, directions, rate)
+        rate = optax.piecewise_constant_schedule(config.rate, {40 / 150: 0.5, 70 / 150: 0.5})(
+            progress
+        )
+    params = optax.tree.add_scale(state.params, -rate, directions)
     average = None
     if state.average:
         latest = {"params": params["backbone"], "batch_stats": batch_stats}
         pace = jnp.minimum(1 / (AVERAGED_SHARE * constants.length), 1)
-        average = jax.tree.map(lambda old, new: old + pace * (new - old), state.average, latest)
+        average = optax.incremental_update(latest, state.average, pace)
     metrics = {"loss": loss, "accuracy": accuracy}
     return BaseState(state.step + 1, params, batch_stats, momentum, average), metrics
 
@@ -120,7 +122,7 @@ def base_stage(
 ) -> Stage:
     step = pmapped(
         base_step,
-        network=dataclasses.replace(network, turns=1),
+        network=dataclasses.replace(network, rotations=1),
         config=dataclasses.replace(config.base, steps=0),
         augmentation=config.augment,
     )

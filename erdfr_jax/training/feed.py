@@ -2,12 +2,12 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 
 from erdfr_jax.data.images import LabelledImages
 from erdfr_jax.models.device import device_memory
+from erdfr_jax.system.threads import read_ahead
 from erdfr_jax.training.parallel import split
 
 # Where a device does not say how much memory it has, as the CPU does not.
@@ -43,13 +43,11 @@ def resident_batches(
 
 def streamed_batches(
     data: LabelledImages, rows_at: Callable[[int], np.ndarray], length: int, start: int
-) -> Iterator[Any]:
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Images and labels, read ahead by threads. Each host reads only its own part."""
-    import grain
 
     def read(step: int) -> tuple[np.ndarray, np.ndarray]:
         rows = split(rows_at(step))
         return np.asarray(data.images[rows]), data.labels[rows]
 
-    options = grain.ReadOptions(num_threads=4, prefetch_buffer_size=8)
-    yield from grain.MapDataset.range(start, length).map(read).to_iter_dataset(options)
+    return read_ahead(read, range(start, length), workers=4, depth=8)

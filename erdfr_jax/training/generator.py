@@ -1,44 +1,44 @@
-"""The generator's and the auxiliary model's steps, and the round that alternates them."""
+"""The generator's and the auxiliary model's steps."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from flax import struct
 from jax import Array
 
 from erdfr_jax import losses
-from erdfr_jax.config import GeneratorConfig
-from erdfr_jax.models.backbones import variable_shapes
+from erdfr_jax.config.schema import GeneratorConfig
 from erdfr_jax.models.classifier import Classifier
 from erdfr_jax.models.generator import Generator
 from erdfr_jax.models.head import Head, random_rows
-from erdfr_jax.models.layers import INFERENCE, Mode, Variables, random_variables, shapes_of
-from erdfr_jax.shard import Shard
+from erdfr_jax.models.layers import INFERENCE, Mode, random_variables, shapes_of
+from erdfr_jax.models.shard import Shard
+from erdfr_jax.shapes import Key, Scalar, Tree, Variables
 from erdfr_jax.training import optimisers
-from erdfr_jax.training.parallel import new_key, pmapped
-from erdfr_jax.training.stage import Metrics, Stage
+from erdfr_jax.training.parallel import new_key, no_batch, pmapped, replicate
+from erdfr_jax.training.stage import Metrics
 
 
-class Learner(struct.PyTreeNode):
-    params: Any
+class Trainee(struct.PyTreeNode):
+    params: Tree
     batch_stats: Variables
-    optimiser: Any
+    optimiser: Tree
 
 
 class Adversaries(struct.PyTreeNode):
-    generator: Learner
-    auxiliary: Learner  # Its params: "backbone", "rows" and "scale".
-    updates: Any  # Of either model, in this session.
+    generator: Trainee
+    auxiliary: Trainee  # Its params: "backbone", "rows" and "scale".
+    updates: Scalar  # Of either model, in this session.
 
 
 class RoundConstants(struct.PyTreeNode):
     old: Classifier
-    key: Any
-    rounds: Any
-    learn_scale: Any  # Whether the auxiliary model's scale trains.
+    key: Key
+    rounds: Scalar
+    learn_scale: Scalar  # Whether the auxiliary model's scale trains.
 
 
 def generator_module(old: Classifier, config: GeneratorConfig) -> Generator:
@@ -47,7 +47,7 @@ def generator_module(old: Classifier, config: GeneratorConfig) -> Generator:
 
 
 def generate(
-    generator: Learner,
+    generator: Trainee,
     old: Classifier,
     key: Array,
     shard: Shard,
@@ -72,13 +72,13 @@ def generate(
 
 
 def auxiliary_logits(
-    auxiliary: Learner, old: Classifier, images: Array, shard: Shard
+    auxiliary: Trainee, old: Classifier, images: Array, shard: Shard, key: Array
 ) -> tuple[Array, Variables]:
     params = auxiliary.params
-    features, recorded = dataclasses.replace(old.network, turns=1).apply(
+    features, recorded = dataclasses.replace(old.network, rotations=1).apply(
         {"params": params["backbone"], "batch_stats": auxiliary.batch_stats},
         images,
-        Mode(shard, train=True),
+        Mode(shard, train=True, key=shard.own_key(key)),
     )
     head = Head(params["rows"], jnp.zeros_like(old.head.bias), params["scale"], old.head.classes)
     return head.logits(head.embed(features)), recorded.get("batch_stats", {})
@@ -91,7 +91,9 @@ def key_and_rate(
     round_number = state.updates // (config.updates + config.auxiliary_updates)
     draw = state.updates if config.order == "authors" else round_number
     progress = optimisers.fraction(round_number, constants.rounds)
-    factor = optimisers.stepped(progress, (1 / 3, 2 / 3), config.rate_drop)
+    factor = optax.piecewise_constant_schedule(
+        1.0, dict.fromkeys((1 / 3, 2 / 3), config.rate_drop)
+    )(progress)
     return jax.random.fold_in(constants.key, draw), factor
 
 
@@ -107,12 +109,12 @@ def generator_step(
     key, factor = key_and_rate(state, constants, config)
     live = old.head.live
 
-    def loss_of(params: Any) -> tuple[Array, tuple[Variables, Array]]:
+    def loss_of(params: Tree) -> tuple[Array, tuple[Variables, Array]]:
         images, wanted, stats = generate(generator.replace(params=params), old, key, shard, config)
         mode = Mode(shard) if config.statistics_weight else INFERENCE
         features, recorded = old.network.apply(old.variables, images, mode)
         old_logits = old.head.logits(old.head.embed(features))
-        imitation = auxiliary_logits(state.auxiliary, old, images, shard)[0]
+        imitation = auxiliary_logits(state.auxiliary, old, images, shard, key)[0]
         each = losses.generator_loss(old_logits, imitation, live, config.entropy_weight)
         if config.conditional:
             each += losses.cross_entropy(old_logits, wanted, live)
@@ -123,8 +125,8 @@ def generator_step(
         generator.params
     )
     directions, moments = optimisers.ADAM.update(shard.agree(gradients), generator.optimiser)
-    params = optimisers.descend(generator.params, directions, factor * config.rate)
-    state = state.replace(generator=Learner(params, stats, moments), updates=state.updates + 1)
+    params = optax.tree.add_scale(generator.params, -factor * config.rate, directions)
+    state = state.replace(generator=Trainee(params, stats, moments), updates=state.updates + 1)
     return state, {"loss": loss, "entropy": entropy}
 
 
@@ -141,8 +143,10 @@ def auxiliary_step(
     images = generate(state.generator, old, key, shard, config)[0]
     old_logits = old.head.logits(old.embed(images))
 
-    def loss_of(params: Any) -> tuple[Array, Variables]:
-        imitation, stats = auxiliary_logits(auxiliary.replace(params=params), old, images, shard)
+    def loss_of(params: Tree) -> tuple[Array, Variables]:
+        imitation, stats = auxiliary_logits(
+            auxiliary.replace(params=params), old, images, shard, key
+        )
         return shard.mean(losses.auxiliary_loss(old_logits, imitation, old.head.live)), stats
 
     (loss, stats), gradients = jax.value_and_grad(loss_of, has_aux=True)(auxiliary.params)
@@ -151,13 +155,13 @@ def auxiliary_step(
     )
     directions["rows"] = jnp.where(old.head.live[:, None], directions["rows"], 0)
     directions["scale"] = jnp.where(constants.learn_scale, directions["scale"], 0)
-    params = optimisers.descend(auxiliary.params, directions, factor * config.auxiliary_rate)
-    state = state.replace(auxiliary=Learner(params, stats, momentum), updates=state.updates + 1)
+    params = optax.tree.add_scale(auxiliary.params, -factor * config.auxiliary_rate, directions)
+    state = state.replace(auxiliary=Trainee(params, stats, momentum), updates=state.updates + 1)
     return state, {"auxiliary_loss": loss}
 
 
 def sample_step(
-    generator: Learner,
+    generator: Trainee,
     constants: tuple[Classifier, Array],
     _: Array,
     *,
@@ -182,32 +186,39 @@ def new_adversaries(
     module = generator_module(old, config)
     inputs = np.zeros((1, config.noise_size), np.float32), np.zeros(1, np.int32)
     generator = random_variables(shapes_of(lambda key: module.init(key, *inputs, INFERENCE)), rng)
-    backbone = random_variables(variable_shapes(old.network.backbone), rng)
+    backbone = old.network.backbone.random_variables(old.network.preprocessing.size, rng)
     params = {
         "backbone": backbone["params"],
-        "rows": random_rows(len(old.head.rows), old.network.width // old.network.turns, rng),
+        "rows": random_rows(len(old.head.rows), old.network.width // old.network.rotations, rng),
         "scale": np.float32(old.head.scale if old.head.cosine else config.scale),
     }
     moments = optimisers.start(optimisers.ADAM, generator["params"])
     momentum = optimisers.start(optimisers.sgd(), params)
     return Adversaries(
-        Learner(generator["params"], generator["batch_stats"], moments),
-        Learner(params, backbone.get("batch_stats", {}), momentum),
+        Trainee(generator["params"], generator["batch_stats"], moments),
+        Trainee(params, backbone.get("batch_stats", {}), momentum),
         np.int32(0),
     )
 
 
-def generator_stage(
-    adversaries: Adversaries,
+def sampled(
+    generator: Trainee,
     old: Classifier,
     config: GeneratorConfig,
-    rounds: int,
-    learn_scale: bool,
+    kept: int,
     rng: np.random.Generator,
-) -> Stage:
-    static = without_budgets(config)
-    generator = [pmapped(generator_step, config=static)] * config.updates
-    auxiliary = [pmapped(auxiliary_step, config=static)] * config.auxiliary_updates
-    program = auxiliary + generator if config.order == "authors" else generator + auxiliary
-    constants = RoundConstants(old, new_key(rng), np.int32(rounds), np.bool_(learn_scale))
-    return Stage("generator", program, adversaries.replace(updates=np.int32(0)), constants, rounds)
+) -> tuple[np.ndarray, np.ndarray]:
+    """At least `kept` of a pool of generated images, and the old model's embeddings of all."""
+    step, (trained, old) = (
+        pmapped(sample_step, config=without_budgets(config)),
+        replicate((generator, old)),
+    )
+    images, embeddings = [], []
+    for made in range(0, config.pool_size, config.batch_size):
+        batch = step(trained, (old, replicate(new_key(rng))), no_batch())
+        embeddings.append(batch[1])
+        if made < kept:
+            images.append(batch[0])
+    return np.concatenate(images)[: config.pool_size], np.concatenate(embeddings)[
+        : config.pool_size
+    ]

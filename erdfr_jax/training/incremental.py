@@ -4,18 +4,19 @@ One step serves both cases. Where the backbone moves, its inputs are images. Whe
 they are embeddings computed once, and a whole session is one small program.
 """
 
-from typing import Any
+from typing import Annotated
 
 import jax
 import jax.numpy as jnp
+import optax
 from flax import struct
 from jax import Array
 
 from erdfr_jax import losses
-from erdfr_jax.config import AugmentConfig, IncrementalConfig
-from erdfr_jax.models.backbones import BACKBONES
+from erdfr_jax.config.schema import AugmentConfig, IncrementalConfig
 from erdfr_jax.models.classifier import Classifier
-from erdfr_jax.shard import Shard
+from erdfr_jax.models.shard import Shard
+from erdfr_jax.shapes import Features, Key, Scalar, Tensor, Tree
 from erdfr_jax.training import optimisers
 from erdfr_jax.training.augment import augment
 from erdfr_jax.training.stage import Metrics
@@ -24,48 +25,50 @@ from erdfr_jax.training.stage import Metrics
 class Samples(struct.PyTreeNode):
     """Shots or replayed samples, and which of them each step takes."""
 
-    embeddings: Any  # By the old model.
-    images: Any  # None where the backbone is frozen.
-    labels: Any
-    weights: Any  # Each sample's weight in the loss.
-    order: Any  # [steps, batch]
-    noise: Any = None  # Vectors added to the embeddings in turn: augmentation without images.
+    embeddings: Features  # By the old model.
+    images: Annotated[Tensor, "count side side 3"]  # None where the backbone is frozen.
+    labels: Annotated[Tensor, "count"]
+    weights: Annotated[Tensor, "count"]  # Each sample's weight in the loss.
+    order: Annotated[Tensor, "steps batch"]
+    noise: Annotated[Tensor, "vectors width"] = (
+        None  # Vectors added to the embeddings in turn: augmentation without images.
+    )
 
 
-class Lesson(struct.PyTreeNode):
+class Episode(struct.PyTreeNode):
     """All that stays constant while one session is learned."""
 
     old: Classifier
-    classes: Any  # The head rows that this session teaches.
-    total_classes: Any
+    classes: Annotated[Tensor, "ways"]  # The head rows that this session trains.
+    total_classes: Scalar
     shots: Samples
     replay: Samples | None
-    rates: dict[str, Any]  # By the name of each group of parameters.
-    key: Any
+    rates: dict[str, Tree]  # By the name of each group of parameters.
+    key: Key
 
 
 class IncrementalState(struct.PyTreeNode):
-    step: Any
-    params: dict[str, Any]  # "new_rows"; and "old_rows" and "backbone" if they move.
-    momentum: Any
+    step: Scalar
+    params: dict[str, Tree]  # "new_rows"; and "old_rows" and "backbone" if they move.
+    momentum: Tree
 
 
-def moving_params(old: Classifier, config: IncrementalConfig) -> dict[str, Any]:
+def moving_params(old: Classifier, config: IncrementalConfig) -> dict[str, Tree]:
     """The old model's parameters that train. The others get no gradient and no momentum."""
     params = {"old_rows": old.head.rows} if config.old_rate else {}
     if not config.frozen:
-        prefix = BACKBONES[old.network.backbone].last_stage if config.stages == "last" else ""
+        prefix = (config.stages == "last" and old.network.backbone.last_stage) or ""
         modules = old.variables["params"]
         params["backbone"] = {name: modules[name] for name in modules if name.startswith(prefix)}
     return params
 
 
-def taught(lesson: Lesson, params: dict[str, Any]) -> Classifier:
+def grown(episode: Episode, params: dict[str, Tree]) -> Classifier:
     """The classifier that `params` make of the old one."""
-    old = lesson.old
+    old = episode.old
     rows = jnp.asarray(params.get("old_rows", old.head.rows))
     head = old.head.replace(
-        rows=rows.at[lesson.classes].set(params["new_rows"]), classes=lesson.total_classes
+        rows=rows.at[episode.classes].set(params["new_rows"]), classes=episode.total_classes
     )
     if "backbone" not in params:
         return old.replace(head=head)
@@ -73,27 +76,27 @@ def taught(lesson: Lesson, params: dict[str, Any]) -> Classifier:
     return old.replace(head=head, variables=old.variables | {"params": backbone})
 
 
-def logits_of(lesson: Lesson, params: dict[str, Any], embeddings: Array) -> Array:
+def logits_of(episode: Episode, params: dict[str, Tree], embeddings: Array) -> Array:
     """Old and new rows apart: frozen rows then cost one product, and none for their gradient."""
-    head = lesson.old.head.replace(classes=lesson.total_classes)
+    head = episode.old.head.replace(classes=episode.total_classes)
     old = head.replace(rows=params.get("old_rows", head.rows))
-    new = head.replace(rows=params["new_rows"], bias=head.bias[lesson.classes])
-    return old.logits(embeddings).at[:, lesson.classes].set(new.logits(embeddings))
+    new = head.replace(rows=params["new_rows"], bias=head.bias[episode.classes])
+    return old.logits(embeddings).at[:, episode.classes].set(new.logits(embeddings))
 
 
 def incremental_step(
     state: IncrementalState,
-    lesson: Lesson,
+    episode: Episode,
     _: Array,
     *,
     axis: str | None,
     config: IncrementalConfig,
     augmentation: AugmentConfig,
 ) -> tuple[IncrementalState, Metrics]:
-    old, network = lesson.old, lesson.old.network
-    live = jnp.arange(len(old.head.rows)) < lesson.total_classes
+    old, network = episode.old, episode.old.network
+    live = jnp.arange(len(old.head.rows)) < episode.total_classes
 
-    def loss_on(samples: Samples, params: dict[str, Any]) -> Array:
+    def loss_on(samples: Samples, params: dict[str, Tree]) -> Array:
         shard = Shard(samples.order.shape[1], axis)
         rows = shard.take(samples.order[state.step])
         embeddings = samples.embeddings[rows]
@@ -102,22 +105,26 @@ def incremental_step(
             embeddings = old.head.normalise(embeddings + samples.noise[turn])
         if "backbone" in params:
             inputs = samples.images[rows]
-            if samples is lesson.shots:
-                keys = shard.keys(jax.random.fold_in(lesson.key, state.step))
-                pixels = augment(keys, inputs, network.preprocessing.size, augmentation)
+            if samples is episode.shots:
+                keys = shard.keys(jax.random.fold_in(episode.key, state.step))
+                pixels = augment(
+                    keys, network.at_stored_size(inputs), network.preprocessing.size, augmentation
+                )
                 inputs = network.normalise(pixels)
-            embeddings = taught(lesson, params).embed(inputs)
-        logits = logits_of(lesson, params, embeddings)
-        if samples is lesson.replay and config.loss == "distill":
+            embeddings = grown(episode, params).embed(inputs)
+        logits = logits_of(episode, params, embeddings)
+        if samples is episode.replay and config.loss == "distill":
             old_logits = old.head.logits(samples.embeddings[rows])
-            each = losses.distillation(old_logits, logits, old.head.live)
+            # Among the old classes alone, a frozen backbone leaves nothing to distil. There the
+            # new classes take part, with the old model's probability of them, which is none.
+            each = losses.distillation(old_logits, logits, live if config.frozen else old.head.live)
         else:
             each = losses.cross_entropy(logits, samples.labels[rows], live)
         return shard.mean(each * samples.weights[rows])
 
-    def loss_of(params: dict[str, Any]) -> Array:
-        loss = loss_on(lesson.shots, params)
-        return loss + loss_on(lesson.replay, params) if lesson.replay else loss
+    def loss_of(params: dict[str, Tree]) -> Array:
+        loss = loss_on(episode.shots, params)
+        return loss + loss_on(episode.replay, params) if episode.replay else loss
 
     loss, gradients = jax.value_and_grad(loss_of)(state.params)
     directions, momentum = optimisers.sgd(config.weight_decay).update(
@@ -126,9 +133,9 @@ def incremental_step(
     if "old_rows" in directions:
         directions["old_rows"] = jnp.where(old.head.live[:, None], directions["old_rows"], 0)
     progress = optimisers.fraction(state.step, jnp.int32(config.steps))
-    factor = optimisers.stepped(progress, (0.4, 0.7), 0.5)
+    factor = optax.piecewise_constant_schedule(1.0, {0.4: 0.5, 0.7: 0.5})(progress)
     params = {
-        group: optimisers.descend(values, directions[group], factor * lesson.rates[group])
+        group: optax.tree.add_scale(values, -factor * episode.rates[group], directions[group])
         for group, values in state.params.items()
     }
     return IncrementalState(state.step + 1, params, momentum), {"loss": loss}
@@ -136,20 +143,20 @@ def incremental_step(
 
 def frozen_session(
     starts: IncrementalState,
-    constants: tuple[Lesson, Array],
+    constants: tuple[Episode, Array],
     batch: Array,
     *,
     axis: str | None,
     config: IncrementalConfig,
-) -> tuple[dict[str, Any], Array]:
+) -> tuple[dict[str, Tree], Array]:
     """Every step of a session, for several starts and sets of shot weights side by side.
 
     Returns each one's parameters, and its logits of all the shots.
     """
-    lesson, shot_weights = constants
+    episode, shot_weights = constants
 
-    def fit(start: IncrementalState, weights: Array) -> tuple[dict[str, Any], Array]:
-        own = lesson.replace(shots=lesson.shots.replace(weights=weights))
+    def fit(start: IncrementalState, weights: Array) -> tuple[dict[str, Tree], Array]:
+        own = episode.replace(shots=episode.shots.replace(weights=weights))
 
         def advance(state: IncrementalState, _: None) -> tuple[IncrementalState, Metrics]:
             return incremental_step(
@@ -158,7 +165,7 @@ def frozen_session(
 
         if config.steps:
             start = jax.lax.scan(advance, start, length=config.steps)[0]
-        return start.params, logits_of(lesson, start.params, lesson.shots.embeddings)
+        return start.params, logits_of(episode, start.params, episode.shots.embeddings)
 
     # One step count for all, so that they share each batch and its old logits.
     axes = starts.replace(step=None, params=0, momentum=0)

@@ -6,31 +6,32 @@ every device of every host, and so is what the step returns. Only `batch` is spl
 
 import functools
 from collections.abc import Callable, Hashable
-from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from erdfr_jax.shapes import Tree
+
 AXIS = "devices"
 
 
 @functools.cache
-def pmapped(step: Callable[..., Any], **static: Hashable) -> Any:
+def pmapped(step: Callable[..., Tree], **static: Hashable) -> Callable:
     """One program for each step and its static arguments, however often it is asked for."""
 
-    def bound(state: Any, constants: Any, batch: Any) -> Any:
+    def bound(state: Tree, constants: Tree, batch: Tree) -> Tree:
         return step(state, constants, batch, axis=AXIS, **static)
 
     bound.__name__ = step.__name__
     return jax.pmap(bound, AXIS, in_axes=(None, None, 0), out_axes=None)
 
 
-def replicate(tree: Any) -> Any:
+def replicate(tree: Tree) -> Tree:
     """Places a pytree on every device, as a step returns it, so that nothing is traced twice."""
     everywhere = NamedSharding(Mesh(jax.devices(), AXIS), PartitionSpec())
 
-    def place(leaf: Any) -> jax.Array:
+    def place(leaf: Tree) -> jax.Array:
         if isinstance(leaf, jax.Array) and leaf.sharding == everywhere:
             return leaf
         # Unlike device_put, this does not send the array to all hosts to compare it.

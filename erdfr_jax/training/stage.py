@@ -4,38 +4,32 @@ Stages are driven from Python, because on the CPU a convolution's gradient is so
 slower inside `lax.scan`, and on accelerators the loop costs nothing while nothing is read back.
 """
 
-import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 
+from erdfr_jax.shapes import Tree
 from erdfr_jax.training.parallel import no_batch, replicate
 
 Metrics = dict[str, jax.Array]
 
 
-def no_batches(start: int) -> Iterable[Any]:
+def no_batches(start: int) -> Iterable[Tree]:
     return itertools.repeat(no_batch())
 
 
 @dataclass(frozen=True)
 class Stage:
     name: str
-    program: Sequence[Any]  # The pmapped steps of one iteration, in order.
-    state: Any
-    constants: Any
+    program: Sequence[Callable]  # The pmapped steps of one iteration, in order.
+    state: Tree
+    constants: Tree
     length: int
-    batches: Callable[[int], Iterable[Any]] = no_batches  # From a given iteration onwards.
+    batches: Callable[[int], Iterable[Tree]] = no_batches  # From a given iteration onwards.
 
-    def placed(self) -> "Stage":
-        """The same stage with its arrays on the devices, to be run more than once."""
-        state, constants = replicate((self.state, self.constants))
-        return dataclasses.replace(self, state=state, constants=constants)
-
-    def iterate(self, state: Any, start: int = 0) -> Iterator[tuple[Any, Metrics]]:
+    def iterate(self, state: Tree, start: int = 0) -> Iterator[tuple[Tree, Metrics]]:
         """The state and metrics after each iteration from `start` on."""
         state, constants = replicate((state, self.constants))
         waiting: Metrics = {}
@@ -51,4 +45,4 @@ class Stage:
 
 
 # Runs a stage to its end and returns its last state.
-Loop = Callable[[Stage], Any]
+Loop = Callable[[Stage], Tree]

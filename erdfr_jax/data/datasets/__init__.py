@@ -1,0 +1,1 @@
+"""The readers of the benchmarks' datasets, and their downloads."""

@@ -1,0 +1,30 @@
+"""The datasets, by the names that `--dataset` takes."""
+
+from pathlib import Path
+
+from erdfr_jax.config.preprocessing import Preprocessing
+from erdfr_jax.config.schema import Config
+from erdfr_jax.data.datasets.cifar import read_cifar100
+from erdfr_jax.data.datasets.cub import read_cub200
+from erdfr_jax.data.datasets.digits import read_digits
+from erdfr_jax.data.datasets.download import store_of
+from erdfr_jax.data.datasets.mini_imagenet import read_mini_imagenet
+from erdfr_jax.data.datasets.tfds import read_tfds
+from erdfr_jax.data.folders import read_folder
+from erdfr_jax.data.images import Dataset
+
+
+def read_dataset(config: Config, preprocessing: Preprocessing) -> Dataset:
+    data_dir = Path(config.data_dir)
+    match config.dataset:
+        case "digits":
+            return read_digits()
+        case "cifar100":
+            return read_cifar100(store_of(config))
+        case "cub200":
+            return read_cub200(store_of(config), preprocessing)
+        case "mini_imagenet":
+            return read_mini_imagenet(data_dir, preprocessing)
+        case "folder":
+            return read_folder(data_dir, preprocessing)
+    return read_tfds(config.dataset.removeprefix("tfds:"), data_dir, preprocessing)

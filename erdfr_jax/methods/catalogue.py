@@ -1,0 +1,64 @@
+"""The methods, by what `--method` takes."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+
+from erdfr_jax.config import fields
+from erdfr_jax.config.schema import Config
+from erdfr_jax.errors import UserError, one_line
+from erdfr_jax.methods import baselines
+from erdfr_jax.methods.erdfr import Erdfr
+from erdfr_jax.methods.fecam import Fecam
+from erdfr_jax.methods.frozen_replay import FrozenReplay
+from erdfr_jax.methods.head_method import HeadMethod
+from erdfr_jax.methods.interface import BuiltIn, Method
+from erdfr_jax.methods.prototypes import Prototypes
+from erdfr_jax.methods.ranpac import Ranpac
+from erdfr_jax.methods.teen import Teen
+from erdfr_jax.system.user_code import load_named
+
+METHODS: dict[str, Callable[[Config], Method]] = {
+    "erdfr": lambda config: (FrozenReplay if config.incremental.frozen else Erdfr)(config),
+    "prototypes": Prototypes,
+    "calibrated": baselines.calibrated_prototypes,
+    "finetune": baselines.finetuning,
+    "real_replay": baselines.real_replay,
+    "teen": Teen,
+    "fecam": Fecam,
+    "ranpac": Ranpac,
+}
+
+
+def method_for(config: Config, flags: Mapping[str, object]) -> Method:
+    """`flags` may hold the method itself in place of its name, and its `method.` settings."""
+    given = flags.get("method", config.method)
+    if isinstance(given, str):
+        if given in METHODS:
+            return METHODS[given](config)
+        given = load_named(given)
+    if isinstance(given, type) and issubclass(given, Method):
+        try:
+            given = given()
+        except TypeError as error:
+            raise UserError(f"Cannot make {config.method}: {one_line(error)}.") from error
+    if not isinstance(given, Method):
+        raise UserError(f"{config.method} is not an erdfr_jax.Method.")
+    changes = {
+        name.removeprefix("method."): fields.like(name, default, flags[name])
+        for name, default in given.flags().items()
+        if name in flags and name.startswith("method.")
+    }
+    return dataclasses.replace(given, **changes) if changes else given  # type: ignore[type-var]
+
+
+def successor(earlier: Method, config: Config, flags: Mapping[str, object]) -> Method:
+    """The method that goes on from a model of `earlier`: its own, or one with the same state."""
+    if not isinstance(earlier, HeadMethod):
+        flags = {**earlier.flags(), "method": earlier, **flags}
+    chosen = method_for(config, flags)
+    if isinstance(earlier, HeadMethod) and isinstance(chosen, HeadMethod):
+        return chosen
+    if type(chosen).__name__ != type(earlier).__name__:
+        name = earlier.flags()["method"]
+        raise UserError(f"--method={config.method} cannot go on from a model made by {name}.")
+    return earlier if isinstance(earlier, BuiltIn) else chosen

@@ -1,0 +1,85 @@
+"""What the methods that grow one head have in common: their state, their start and their scores."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from flax import struct
+from scipy.special import entr, softmax
+
+from erdfr_jax.methods.base_head import fit_base_head
+from erdfr_jax.methods.calibration import with_offset
+from erdfr_jax.methods.interface import BuiltIn, Pool, Session
+from erdfr_jax.methods.statistics import Statistics, statistics_from_rows
+from erdfr_jax.models.head import Head
+from erdfr_jax.shapes import Arrays, Features, Scores, Tensor
+
+
+class HeadState(struct.PyTreeNode):
+    head: Head
+    statistics: Statistics | None  # None once the backbone has moved and left them behind.
+    # The generator and the auxiliary model, where they are carried over. Models leave them out.
+    adversaries: Arrays | None = struct.field(default=None, metadata={"transient": True})
+
+    def with_statistics(self) -> "HeadState":
+        return self if self.statistics else self.replace(statistics=statistics_from_rows(self.head))
+
+
+def relabelled(head: Head, embeddings: Features, images: np.ndarray | None = None) -> Pool:
+    """A pool under the labels that the old model gives it."""
+    logits = head.live_logits(embeddings)
+    return Pool(embeddings, logits.argmax(1), entr(softmax(logits, 1)).sum(1), images)
+
+
+@dataclass(frozen=True)
+class HeadMethod(BuiltIn[HeadState]):
+    """Any of these can go on from the state of any other."""
+
+    @property
+    def improves(self) -> bool:
+        return True
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return "base.rows", "base.whiten", "incremental.scale"
+
+    def start(self, session: Session) -> HeadState:
+        assert session.held_out is not None
+        rows = session.trained_rows if self.config.base.rows == "trained" else None
+        fitted = fit_base_head(
+            session.features, session.labels, session.held_out, rows, self.config.base
+        )
+        return HeadState(*fitted)
+
+    def score(self, state: HeadState, features: Features) -> Scores:
+        return state.head.live_logits(state.head.embed(features))
+
+    def opened(self, state: HeadState, session: Session) -> HeadState:
+        """The same model at the scale that sessions train at, with room for every class.
+
+        So no step ever sees a second shape.
+        """
+        head = state.head.with_room_for(session.capacity)
+        if state.statistics:
+            head = with_offset(head, state.statistics)
+        if self.config.incremental.scale and head.cosine:
+            head = head.replace(scale=np.float32(self.config.incremental.scale))
+        return state.replace(head=head)
+
+    def summary(self, state: HeadState) -> dict[str, float | bool]:
+        head = state.head
+        return {"scale": float(head.scale), "offset": float(head.bias[-1]), "cosine": head.cosine}
+
+    def class_vectors(self, state: HeadState) -> Tensor:
+        return state.head.rows[: int(state.head.classes)]
+
+    def torch_weights(self, state: HeadState) -> Arrays:
+        """A linear head comes out as a plain `fc`, so that timm and torchvision load the file."""
+        head, classes = state.head, int(state.head.classes)
+        rows = head.scale * head.normalise(head.rows[:classes])
+        arrays = {"fc.weight": rows, "fc.bias": head.scale * head.bias[:classes]}
+        if not head.cosine:
+            arrays["fc.bias"] -= rows @ head.centre
+        elif head.whitening is not None:
+            arrays["whiten.weight"] = head.whitening.T
+            arrays["whiten.bias"] = -head.centre @ head.whitening
+        return arrays
