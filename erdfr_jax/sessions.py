@@ -11,7 +11,7 @@ from erdfr_jax.config.schema import Config
 from erdfr_jax.data.images import LabelledImages, place_in_class
 from erdfr_jax.losses import unit
 from erdfr_jax.methods.base_head import held_out_of_training
-from erdfr_jax.methods.interface import Learned, Method, Pool, Session
+from erdfr_jax.methods.interface import Learned, Method, Session
 from erdfr_jax.methods.statistics import class_means
 from erdfr_jax.models.classifier import Network
 from erdfr_jax.models.head import random_rows
@@ -44,13 +44,15 @@ class Runner:
 
 def later_sessions(
     learner: Learner, supports: Sequence[LabelledImages], first: int, runner: Runner
-) -> Iterator[tuple[Learner, Pool | None]]:
+) -> Iterator[tuple[Learner, Learned]]:
     """Learns each support set from number `first` on. The base session's is number 0."""
     capacity = supports[-1].labels.max() + 1
     for number in range(first, len(supports)):
         earlier = supports[:number] if learner.method.stores_images else ()
-        learner, pool = learn_session(learner, supports[number], number, capacity, runner, earlier)
-        yield learner, pool
+        learner, learned = learn_session(
+            learner, supports[number], number, capacity, runner, earlier
+        )
+        yield learner, learned
 
 
 def learn_session(
@@ -60,7 +62,8 @@ def learn_session(
     capacity: int,
     runner: Runner,
     earlier: Sequence[LabelledImages] = (),
-) -> tuple[Learner, Pool | None]:
+    unlabelled: Features | None = None,
+) -> tuple[Learner, Learned]:
     method, backbone = learner.method, (learner.network, learner.variables)
     features = runner.embed(*backbone, support.images)
     session = Session(
@@ -68,10 +71,12 @@ def learn_session(
         images=support.images if method.moves_backbone else None,
         mirrored=runner.embed(*backbone, support.images[:, :, ::-1]) if method.mirrors else None,
         earlier=earlier,
+        unlabelled=unlabelled,
     )
     found = method.learn(learner.state, session)
-    state, moved, pool = found if isinstance(found, Learned) else Learned(found)
-    return dataclasses.replace(learner, variables=moved or learner.variables, state=state), pool
+    found = found if isinstance(found, Learned) else Learned(found)
+    variables = found.variables or learner.variables
+    return dataclasses.replace(learner, variables=variables, state=found.state), found
 
 
 @dataclass(frozen=True)

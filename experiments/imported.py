@@ -1,57 +1,104 @@
-"""Measures what an imported classifier gains and loses by learning classes, with no old photo.
+"""Measures what imported classifiers gain and lose by learning classes, with no old photo.
 
-python experiments/imported.py SOURCE NAMES NEW_SHOTS NEW_TEST OLD_TEST --output=imported.json
+python experiments/imported.py CLASSIFIER... --output=experiments/results/imported.csv
 
-NAMES lists the classifier's classes as the folders of OLD_TEST are named.
+Each CLASSIFIER is a folder. It holds model.onnx, model.pth or source.txt (a hub name), names.txt, the
+class folders old_test/, new/ and new_test/, and perhaps unlabelled/ with other photos of the old classes.
 """
 
 import argparse
+import dataclasses
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 import erdfr_jax as erdfr
-from erdfr_jax.data.folders import class_folders, decoded_classes
-from erdfr_jax.metrics import accuracy
-from erdfr_jax.system.atomic import write_json
-from erdfr_jax.training.embedding import embeddings_of, labels_of
+from erdfr_jax.config.flags import config_from
+from erdfr_jax.data.folders import class_folders
+from erdfr_jax.methods.erdfr import Erdfr
+from erdfr_jax.methods.head_method import HeadState
+from erdfr_jax.methods.interface import Session
+from erdfr_jax.models.head import head_of
+from erdfr_jax.system.tables import as_csv
+from erdfr_jax.training.stage import run_stage
+
+HEADER = "classifier", "learning", "old_before", "old_lost", "estimate", "new"
 
 
-def measure(arguments: argparse.Namespace) -> dict[str, Any]:
-    imported = erdfr.import_classifier(arguments.source, classes=arguments.names)
-    taught = {
-        method: erdfr.learn(imported, arguments.new_shots, settings={"method": method})
-        for method in ("erdfr", "prototypes")
-    }
-    names, classifier = taught["erdfr"][0].class_names, imported.state.classifier
+def generated_features(model: erdfr.Model, rounds: int) -> np.ndarray:
+    """Of images by the paper's generator, trained against the classifier's rows."""
+    learner, rng = model.learner, np.random.default_rng(0)
+    budgets = {"rounds": rounds, "batch_size": 12, "pool_size": 120, "space": "pixels"}
+    config = config_from({f"generator.{name}": x for name, x in budgets.items()}, "folder")[0]
+    state = HeadState(head_of(learner.state.head.rows - learner.state.head.rows.mean(0)), None)
+    backbone = learner.network, learner.variables
+    session = Session(1, None, np.zeros(0), rng, len(model.class_names), *backbone, run_stage)
+    images = Erdfr(config).replay(state, session)[1].images
+    return np.asarray(learner.network.apply(learner.variables, images)[0])
 
-    def embedded(folder: Path) -> tuple[np.ndarray, np.ndarray]:
-        """Once for all three models, which share their backbone."""
-        data = decoded_classes(class_folders(folder), names, classifier.network.preprocessing)
-        return embeddings_of(classifier, data.images), data.labels
 
-    def score(model: erdfr.Model, test: tuple[np.ndarray, np.ndarray]) -> float | None:
-        return accuracy(labels_of(model.state.classifier.head, test[0]), test[1])
+def measure(root: Path, rounds: int) -> Iterator[list[object]]:
+    files = [path for path in (root / "model.onnx", root / "model.pth") if path.exists()]
+    source = files[0] if files else (root / "source.txt").read_text().strip()
+    imported = erdfr.import_classifier(source, classes=root / "names.txt")
+    # Every model below has the same backbone, so each test photo is embedded once.
+    old, new = (
+        {name: erdfr.embed(imported, paths) for name, paths in class_folders(root / part).items()}
+        for part in ("old_test", "new_test")
+    )
 
-    old, new = embedded(arguments.old_test), embedded(arguments.new_test)
-    found = {"source": arguments.source, "old_before": score(imported, old)}
-    found |= {"old_photos": len(old[1]), "new_photos": len(new[1])}
-    return found | {
-        method: {
-            "old": score(model, old),
-            "new": score(model, new),
-            "estimated_loss": effect.old_accuracy_lost,
-        }
-        for method, (model, effect) in taught.items()
-    }
+    def accuracy(model: erdfr.Model, test: dict[str, np.ndarray]) -> float:
+        names = np.array(model.class_names)
+        right = [
+            names[model.learner.score(x).argmax(1)] == c for c, x in test.items() if c in names
+        ]
+        return 100 * float(np.concatenate(right).mean())
+
+    def row(learning: str, taught: list[tuple[erdfr.Model, float | None]]) -> list[object]:
+        before, estimates = accuracy(imported, old), [x for _, x in taught if x is not None]
+        lost, gained = np.mean(
+            [(before - accuracy(m, old), accuracy(m, new)) for m, _ in taught], 0
+        )
+        estimate = round(np.mean(estimates), 1) if estimates else None
+        return [root.name, learning, round(before, 1), round(lost, 1), estimate, round(gained, 1)]
+
+    def learn(
+        model: erdfr.Model, names: list[str], unlabelled: list[Path] | None = None
+    ) -> tuple[erdfr.Model, float | None]:
+        with tempfile.TemporaryDirectory() as scratch:
+            for name in names:
+                Path(scratch, name).symlink_to((root / "new" / name).absolute())
+            model, effect = erdfr.learn(model, scratch, unlabelled=unlabelled)
+        return model, effect.old_accuracy_lost
+
+    yield row("each alone", [learn(imported, [name]) for name in new])
+    yield row("all five", [learn(imported, list(new))])
+    if (root / "unlabelled").is_dir():
+        others = [root / "unlabelled"]
+        yield row("each alone, unlabelled", [learn(imported, [name], others) for name in new])
+        yield row("all five, unlabelled", [learn(imported, list(new), others)])
+    if rounds:
+        made, taught = generated_features(imported, rounds), []
+        for name, paths in class_folders(root / "new").items():
+            shots, learner = erdfr.embed(imported, paths), imported.learner
+            labels = np.full(len(shots), len(imported.class_names))
+            session = Session(1, shots, labels, *[None] * 5, unlabelled=made)  # type: ignore[arg-type, misc]
+            grown = dataclasses.replace(
+                learner, state=learner.method.learn(learner.state, session).state
+            )
+            taught.append((erdfr.Model(grown, (*imported.class_names, name), ()), None))
+        yield row("each alone, generated", taught)  # type: ignore[arg-type]
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("source")
-    for name in ("names", "new_shots", "new_test", "old_test"):
-        parser.add_argument(name, type=Path)
+    parser.add_argument("classifiers", type=Path, nargs="+")
+    parser.add_argument(
+        "--generator_rounds", type=int, default=0, help="Also try generated images."
+    )
     parser.add_argument("--output", type=Path, required=True)
     arguments = parser.parse_args()
-    write_json(arguments.output, measure(arguments))
+    rows = [x for root in arguments.classifiers for x in measure(root, arguments.generator_rounds)]
+    arguments.output.write_text(as_csv(HEADER, rows) + "\n")

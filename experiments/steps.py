@@ -11,9 +11,9 @@ from erdfr_jax.config.schema import Config
 from erdfr_jax.data.images import LabelledImages
 from erdfr_jax.methods import episode as episodes
 from erdfr_jax.methods.erdfr import IMAGES_TO_SHOW, Erdfr
-from erdfr_jax.methods.frozen_replay import FOLDS
 from erdfr_jax.methods.head_method import HeadState
 from erdfr_jax.methods.interface import Pool, Session
+from erdfr_jax.methods.left_out import FOLDS
 from erdfr_jax.methods.statistics import statistics_from_rows
 from erdfr_jax.models.catalogue import BACKBONES
 from erdfr_jax.models.head import head_of, random_rows

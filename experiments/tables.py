@@ -173,19 +173,27 @@ def photo_time_table() -> Table:
 
 
 def import_table() -> Table:
+    groups: dict[tuple[str, str], list[dict[str, str]]] = {}
+    for row in csv.DictReader((RESULTS / "imported.csv").read_text().splitlines()):
+        kind = "ImageNet" if row["classifier"].endswith("in1k") else "Small"
+        groups.setdefault((kind, row["learning"]), []).append(row)
     rows = []
-    for path in sorted((RESULTS / "imported").glob("*.json")):
-        found = json.loads(path.read_text())
-        for method in ("erdfr", "prototypes"):
-            new, old, estimate = (found[method][key] for key in ("new", "old", "estimated_loss"))
-            rows.append([path.stem, method, new, found["old_before"], old, estimate])
+    for (kind, learning), runs in groups.items():
+        lost, estimates = column(runs, "old_lost"), column(runs, "estimate")
+        figures = statistics.fmean(lost), max(lost), estimates and statistics.fmean(estimates)
+        texts = [
+            f"{x:.1f}" if x != [] else None
+            for x in (*figures, statistics.fmean(column(runs, "new")))
+        ]
+        rows.append([kind, len(runs), learning, *texts])
     return [
-        "classifier",
-        "method",
-        "new",
-        "old before",
-        "old after",
-        "estimated loss",
+        "classifiers",
+        "count",
+        "learning",
+        "lost",
+        "worst",
+        "printed estimate",
+        "new classes",
     ], rows
 
 

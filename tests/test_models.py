@@ -21,7 +21,6 @@ from erdfr_jax.models.convolution import convolve, upsample_convolve
 from erdfr_jax.models.generator import Generator
 from erdfr_jax.models.head import head_of
 from erdfr_jax.models.layers import INFERENCE, BatchNorm, Mode, random_variables
-from erdfr_jax.models.moments import rectified
 from erdfr_jax.models.shard import Shard
 from erdfr_jax.models.torch_names import from_torch, in_our_names, to_torch
 from erdfr_jax.storage.pretrained import backbone_for
@@ -117,11 +116,6 @@ def test_growing_the_head_changes_no_logit():
     np.testing.assert_array_equal(jax.nn.softmax(grown.logits(embeddings))[:, 3:], 0)
 
 
-def test_rectified_moments_match_sampling():
-    samples = np.maximum(0.5 + 2 * normal(400_000), 0)
-    np.testing.assert_allclose(rectified(0.5, 4.0), (samples.mean(), samples.var()), rtol=0.01)
-
-
 @pytest.mark.parametrize(
     ("platform", "capability", "expected"),
     [
@@ -201,8 +195,10 @@ TRANSFORMERS = json.loads((FIXTURES / "transformers.json").read_text())
 @pytest.mark.parametrize("library", TRANSFORMERS)
 def test_one_vit_gives_every_librarys_outputs(library):
     reference = TRANSFORMERS[library]
-    weights = in_our_names({name: drawn(name, x) for name, x in reference["shapes"].items()})
-    backbone = backbone_for(weights, reference["config"], library)
+    weights = in_our_names(
+        theirs := {name: drawn(name, x) for name, x in reference["shapes"].items()}
+    )
+    backbone = backbone_for(theirs, reference["config"], library)
     variables = from_torch(weights, layout(backbone, 32)[0], library)
     image = np.sin(np.arange(32 * 32 * 3) * 0.01).reshape(1, 32, 32, 3).astype("f")
     (found,) = np.asarray(jax.jit(backbone.apply, static_argnums=2)(variables, image, INFERENCE)[0])

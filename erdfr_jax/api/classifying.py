@@ -51,7 +51,8 @@ def photo_features(
     model: Model, paths: Sequence[Path], on_error: OnError
 ) -> Iterator[tuple[Sequence[Path], Features]]:
     """The readable photos and their features, with only a chunk in memory at a time."""
-    network, variables = model.learner.network, replicate(model.learner.variables)
+    network, variables = model.learner.network, model.learner.variables
+    variables = variables if network.backbone.on_host else replicate(variables)
 
     def readable() -> Iterator[tuple[Path, np.ndarray]]:
         photos = decode_each(paths, network.preprocessing)

@@ -10,7 +10,8 @@ from jax import Array
 from safetensors.numpy import save
 
 from erdfr_jax.errors import UserError, one_line
-from erdfr_jax.models.torch_names import to_torch
+from erdfr_jax.models import onnx_network
+from erdfr_jax.models.torch_names import in_their_names, to_torch
 from erdfr_jax.shapes import Variables
 from erdfr_jax.storage.model_folder import DESCRIPTION, WEIGHTS, Model
 from erdfr_jax.system.atomic import atomically
@@ -31,7 +32,9 @@ def description(model: Model) -> dict[str, str]:
 def as_safetensors(model: Model) -> bytes:
     learner = model.learner
     arrays = to_torch(learner.variables) | learner.method.torch_weights(learner.state)
-    arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+    if names := model.history[0].get("tensors"):
+        arrays = in_their_names(arrays, names)
+    arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     return save(arrays, description(model) | {"format": "pt"})
 
 
@@ -62,14 +65,14 @@ def as_stablehlo(model: Model) -> bytes:
 
 def as_onnx(model: Model) -> bytes:
     """Translates, and then runs the graph: a translation can change a function without a word."""
-    try:
-        import onnxruntime
+    learner, onnxruntime = model.learner, onnx_network.libraries()[1]
+    if learner.network.backbone.on_host:
+        head = learner.method.torch_weights(learner.state)
+        graph = onnx_network.graph_of(learner.variables)
+        return onnx_network.with_rows(graph, head["fc.weight"], head["fc.bias"], description(model))
 
-        from erdfr_jax.storage.onnx_graph import to_onnx
-    except ImportError as error:
-        raise UserError(
-            "ONNX export needs the onnx extra: in the source folder, run pip install '.[onnx]'."
-        ) from error
+    from erdfr_jax.storage.onnx_graph import to_onnx
+
     function, variables = functools.partial(outputs, model), model.learner.variables
     graph = to_onnx(functools.partial(function, variables), "pixels", image_shape(model))
     for key, value in description(model).items():
@@ -107,6 +110,8 @@ def export(model: Model, file: PathLike, *, overwrite: bool = False) -> None:
         raise UserError(f"{target} is part of a model folder. Choose another output.")
     if target.is_dir() or (target.exists() and not overwrite):
         raise UserError(f"{target} exists. Choose another output, or add --overwrite for a file.")
+    if model.learner.network.backbone.on_host and target.suffix.lower() != ".onnx":
+        raise UserError("A model that came as ONNX exports only to .onnx.")
     data = WRITERS[target.suffix.lower()](model)
     with atomically(target) as draft:
         draft.write_bytes(data)

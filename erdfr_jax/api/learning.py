@@ -2,13 +2,14 @@
 
 import copy
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from erdfr_jax import sessions
+from erdfr_jax.api.classifying import embed
 from erdfr_jax.config.fields import updated
 from erdfr_jax.config.flags import given_flags, photo_config, unread_flags, warn_of_unread
 from erdfr_jax.config.schema import LEARN_FLAGS, TRAIN_FLAGS, Config, Favour
@@ -18,14 +19,14 @@ from erdfr_jax.losses import unit
 from erdfr_jax.methods.catalogue import method_for, successor
 from erdfr_jax.models.classifier import Network
 from erdfr_jax.sessions import Learner, Runner
-from erdfr_jax.shapes import Features, Images, Tree, Variables
+from erdfr_jax.shapes import Features, Images, Variables
 from erdfr_jax.storage.model_folder import Model, event
 from erdfr_jax.storage.pretrained import backbone_named
 from erdfr_jax.storage.starting import pretrained_source, untrained_start
 from erdfr_jax.system.paths import PathLike, local_path
-from erdfr_jax.system.progress import counting, progress_bar
+from erdfr_jax.system.progress import counting
 from erdfr_jax.training.embedding import features_of
-from erdfr_jax.training.stage import Stage
+from erdfr_jax.training.stage import run_stage
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Effect:
     improved: tuple[str, ...]
     old_accuracy_lost: float | None  # In points. None where there was nothing to measure it on.
     most_alike: dict[str, list[tuple[str, float]]]  # Old classes, and their rows' cosines.
+    # Each photo that could be left out, its class, and the class that it is then taken for.
+    left_out: list[tuple[str, str, str]]
 
 
 def given(settings: Mapping[str, object] | None, **more: object) -> dict[str, object]:
@@ -49,14 +52,6 @@ def photo_counts(classes: Mapping[str, Sequence[Path]]) -> dict[str, int]:
 def embed_photos(network: Network, variables: Variables, images: Images) -> Features:
     with counting("photos", len(images)) as progress:
         return features_of(network, variables, images, progress)
-
-
-def run_stage(stage: Stage) -> Tree:
-    state = stage.state
-    with progress_bar(stage.name, stage.length) as bar:
-        for state, _ in stage.iterate(stage.state):  # noqa: B007
-            bar.update()
-    return state
 
 
 def runner_for(config: Config, step: int) -> Runner:
@@ -95,11 +90,13 @@ def learn(
     model: Model,
     photos: PathLike,
     *,
+    unlabelled: PathLike | Iterable[PathLike] | None = None,
     favour: Favour | None = None,
     settings: Mapping[str, object] | None = None,
 ) -> tuple[Model, Effect]:
     """A new model that also knows the classes in `photos`. A known name improves that class.
 
+    `unlabelled` is any other photos of the model's domain, on which the effect is measured.
     `settings` holds flags of `erdfr learn` by name, such as `{"generator.space": "pixels"}`.
     """
     flags = given(settings, favour=favour)
@@ -116,8 +113,20 @@ def learn(
     ready = Learner(network, old.variables, method, copy.deepcopy(old.state))
     shots = decoded_classes(classes, names, network.preprocessing)
     runner = runner_for(config, len(model.history))
-    new, _ = sessions.learn_session(ready, shots, 1, len(names), runner)
-    effect = Effect(added, improved, None, most_alike(new, names, len(model.class_names)))
+    others = None if unlabelled is None else embed(model, unlabelled)
+    new, learned = sessions.learn_session(ready, shots, 1, len(names), runner, unlabelled=others)
+    lost = learned.old_accuracy_lost
+    if lost is None and unlabelled is not None:
+        after = embed(Model(new, names, ()), unlabelled) if method.moves_backbone else others
+        lost = 100 * float(np.mean(old.score(others).argmax(1) != new.score(after).argmax(1)))
+    guesses = [] if learned.left_out is None else learned.left_out
+    paths = [path for photos in classes.values() for path in photos]
+    left_out = [
+        (str(path), names[label], names[guess])
+        for path, label, guess in zip(paths, shots.labels, guesses, strict=False)
+        if guess >= 0
+    ]
+    effect = Effect(added, improved, lost, most_alike(new, names, len(model.class_names)), left_out)
     entry = event(
         "learn", len(names), method=method.flags()["method"], photos=photo_counts(classes)
     )

@@ -77,8 +77,9 @@ def run_sessions(run: Run) -> None:
     learner = resumed(run) if supervisor.session else first_learner(run)
     if not supervisor.session:
         finish_session(run, learner, None)
-    for learner, pool in sessions.later_sessions(learner, supports, supervisor.session, run.runner):  # noqa: B020
-        finish_session(run, learner, pool)
+    later = sessions.later_sessions(learner, supports, supervisor.session, run.runner)
+    for learner, learned in later:
+        finish_session(run, learner, learned.pool)
     if cluster.is_writer():
         # A finished run gives back whichever of these has been deleted.
         if not supervisor.workdir.has_complete_results():

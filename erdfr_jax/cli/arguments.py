@@ -2,8 +2,10 @@
 
 import argparse
 import functools
+import re
 import textwrap
 from collections.abc import Callable, Sequence
+from fractions import Fraction
 from pathlib import Path
 from typing import NoReturn
 
@@ -21,7 +23,7 @@ SUMMARIES = {
     "run": "Run a benchmark: the base session, then every incremental one.",
     "report": "Compare runs: tables, plots, and mean and deviation over seeds.",
     "train": "Make a model from a folder of class folders.",
-    "import": "Make a model from a timm or torchvision ResNet classifier.",
+    "import": "Make a model from a classifier of timm, torchvision or transformers, or from ONNX.",
     "learn": "Add the classes in a folder to a model, with no old images.",
     "predict": "Classify photos.",
     "evaluate": "Score a model on a folder of class folders.",
@@ -61,6 +63,14 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def colours(text: str) -> tuple[float, ...]:
+    try:
+        values = tuple(float(Fraction(part)) for part in re.split(r"[,\s]+", text.strip("[]() ")))
+    except (ValueError, ZeroDivisionError):
+        raise argparse.ArgumentTypeError(f"it takes numbers such as 0.5, not {text!r}") from None
+    return values * 3 if len(values) == 1 else values
+
+
 def build_parser() -> Parser:
     parser = Parser(prog="erdfr", description="Few-shot class-incremental learning, data-free.")
     parser.add_argument("--version", action="version", version=__version__)
@@ -91,8 +101,22 @@ def build_parser() -> Parser:
     add("train learn evaluate", "photos", "a folder with one folder for each class", type=path)
     add("predict", "paths", "photos, or folders of them", type=path, nargs="+")
     add("predict", "--top", "classes to list for a photo (default: 5)", type=positive, default=5)
-    add("import", "source", "a hub name, or a .safetensors or .pth file")
+    add("import", "source", "a hub name, a save_pretrained folder, a checkpoint or an ONNX file")
     add("import", "--classes", "a text file with one class name a line, or `imagenet`")
+    add("import", "--image_size", "the side that the network takes", type=positive, dest="size")
+    add("import", "--resize", "the short side before the crop", type=positive, dest="stored_size")
+    add(
+        "import",
+        "--squash",
+        "resize both sides, and crop nothing",
+        action="store_true",
+        default=None,
+    )
+    add("import", "--interpolation", "of that resizing", choices=("bilinear", "bicubic"))
+    add("import", "--mean", "of pixels from 0 to 1: one number, or R,G,B", type=colours)
+    add("import", "--std", "likewise; 1/255 gives pixels from 0 to 255", type=colours)
+    add("import", "--bgr", "the network takes blue first", action="store_true", default=None)
+    add("learn", "--unlabelled", "a folder of any other photos of the model's domain", type=path)
     add("train import learn", "--output", "the model folder to write", type=path, required=True)
     add("export", "--output", "a .safetensors, .onnx or .stablehlo file", type=path, required=True)
     add("train import learn export", "--overwrite", "replace the output", action="store_true")

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import erdfr_jax as erdfr
 from erdfr_jax.config.flags import photo_config
+from erdfr_jax.config.preprocessing import Preprocessing
 from erdfr_jax.config.schema import LEARN_FLAGS, TRAIN_FLAGS
 from erdfr_jax.errors import UserError, first_few
 from erdfr_jax.system import tables
@@ -39,7 +40,16 @@ def train(arguments: Namespace) -> None:
 
 def import_classifier(arguments: Namespace) -> None:
     check_output(arguments)
-    save(erdfr.import_classifier(arguments.source, classes=arguments.classes), arguments)
+    names = [field.name for field in dataclasses.fields(Preprocessing)]
+    changes = {name: x for name in names if (x := getattr(arguments, name)) is not None}
+    model = erdfr.import_classifier(
+        arguments.source, classes=arguments.classes, preprocessing=changes
+    )
+    save(model, arguments)
+    print(f"Preprocessing: {model.learner.network.preprocessing.in_words()}.")
+    print(
+        "If it was trained with another, import it again with the flags in `erdfr import --help`."
+    )
 
 
 def learn(arguments: Namespace) -> None:
@@ -50,7 +60,9 @@ def learn(arguments: Namespace) -> None:
     old = opened(arguments)
     if "backbone" in arguments.settings and old.learner.network.backbone.is_ours:
         raise UserError("--backbone does not apply: a model keeps the one that it has.")
-    model, effect = erdfr.learn(old, arguments.photos, settings=arguments.settings)
+    model, effect = erdfr.learn(
+        old, arguments.photos, unlabelled=arguments.unlabelled, settings=arguments.settings
+    )
     save(model, arguments)
     if effect.most_alike:
         rows = [
@@ -60,6 +72,22 @@ def learn(arguments: Namespace) -> None:
         print(tables.as_text(("new class", "most like (cosine)"), rows))
     if effect.improved:
         print(f"Improved: {printable(', '.join(effect.improved))}")
+    if effect.left_out:
+        missed = [f"{path} as {guess}" for path, name, guess in effect.left_out if guess != name]
+        count = len(effect.left_out)
+        print(f"Left out in turn, {count - len(missed)} of {count} new photos are recognised.")
+        if missed:
+            print(printable(f"Taken for another class: {first_few(missed)}."))
+    if effect.old_accuracy_lost is None:
+        print(
+            "The effect on the old classes is unknown. To measure it, add --unlabelled=FOLDER with "
+            "any photos of them, or run `erdfr evaluate`."
+        )
+    else:
+        print(
+            f"The old classes lose about {effect.old_accuracy_lost:.1f} points: that share of the "
+            "unlabelled photos changes class."
+        )
 
 
 def predict(arguments: Namespace) -> int:

@@ -4,7 +4,8 @@ import numpy as np
 from scipy.special import expit, softmax
 
 from erdfr_jax.config.schema import Favour
-from erdfr_jax.methods.statistics import Statistics, rows_of_means, sample
+from erdfr_jax.losses import unit
+from erdfr_jax.methods.statistics import Statistics, sample
 from erdfr_jax.models.head import Head
 
 SAMPLES = 4096
@@ -109,7 +110,7 @@ def calibrated(
     if statistics.margins is not None:
         later = np.concatenate([statistics.margins, later])
     untrained = np.array(head.rows)
-    untrained[base_classes:classes] = rows_of_means(head, statistics.means[base_classes:])
+    untrained[base_classes:classes] = unit(statistics.means[base_classes:])
     embeddings, labels = sample(statistics, base_classes, SAMPLES, rng)
     logits = head.live_logits(embeddings)
     base = margins_without_offset(logits, labels)

@@ -11,6 +11,7 @@ from erdfr_jax.methods.erdfr import Erdfr
 from erdfr_jax.methods.fecam import Fecam
 from erdfr_jax.methods.frozen_replay import FrozenReplay
 from erdfr_jax.methods.head_method import HeadMethod
+from erdfr_jax.methods.imported import Imported
 from erdfr_jax.methods.interface import BuiltIn, Method
 from erdfr_jax.methods.prototypes import Prototypes
 from erdfr_jax.methods.ranpac import Ranpac
@@ -53,6 +54,16 @@ def method_for(config: Config, flags: Mapping[str, object]) -> Method:
 
 def successor(earlier: Method, config: Config, flags: Mapping[str, object]) -> Method:
     """The method that goes on from a model of `earlier`: its own, or one with the same state."""
+    if isinstance(earlier, Imported):
+        if (
+            config.method not in ("erdfr", "prototypes", "calibrated")
+            or not config.incremental.frozen
+        ):
+            raise UserError(
+                "That would wreck an imported classifier's old classes. Leave out --method and "
+                "--incremental.stages."
+            )
+        return earlier
     if not isinstance(earlier, HeadMethod):
         flags = {**earlier.flags(), "method": earlier, **flags}
     chosen = method_for(config, flags)

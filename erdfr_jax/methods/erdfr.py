@@ -62,8 +62,7 @@ class Erdfr(HeadMethod):
         settings, head = self.config.generator, state.head
         # In the authors' code, the scale of the incremental step stays on the head afterwards.
         inherited = self.config.incremental.scale if session.number > 1 else None
-        if head.cosine:
-            head = head.replace(scale=np.float32(inherited or settings.scale))
+        head = head.replace(scale=np.float32(inherited or settings.scale))
         old = Classifier(session.variables, head, session.network)
         if state.adversaries is None:
             both, rounds = generator.new_adversaries(old, settings, session.rng), settings.rounds

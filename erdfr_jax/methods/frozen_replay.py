@@ -6,19 +6,17 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
-from erdfr_jax.data.images import place_in_class
 from erdfr_jax.methods import calibration
 from erdfr_jax.methods import episode as episodes
 from erdfr_jax.methods.erdfr import Erdfr
 from erdfr_jax.methods.head_method import HeadState, relabelled
 from erdfr_jax.methods.interface import Learned, Pool, Session
+from erdfr_jax.methods.left_out import FOLDS, folds_of
 from erdfr_jax.methods.statistics import anchored, sample
 from erdfr_jax.models.head import Head
 from erdfr_jax.training import incremental
 from erdfr_jax.training.incremental import Episode
 from erdfr_jax.training.parallel import no_batch, pmapped, replicate
-
-FOLDS = 5
 
 
 @dataclass(frozen=True)
@@ -38,9 +36,7 @@ class FrozenReplay(Erdfr):
             # Rows trained under an offset would learn to undo it.
             known = known.replace(offset=calibration.neutral_offset(old, known))
         neutral = episode.old.replace(head=calibration.with_offset(old, known), variables={})
-        # The only photo of a class is never left out.
-        labels = session.labels
-        fold = np.where(np.bincount(labels)[labels] == 1, -1, place_in_class(labels) % FOLDS)
+        labels, fold = session.labels, folds_of(session.labels)
         head, logits = self.fitted(state, episode.replace(old=neutral), fold, rng)
         known = known.with_images(support, labels)
         known = calibration.with_new_rivals(known, head, int(old.classes), rng)

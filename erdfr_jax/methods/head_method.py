@@ -6,6 +6,7 @@ import numpy as np
 from flax import struct
 from scipy.special import entr, softmax
 
+from erdfr_jax.losses import unit
 from erdfr_jax.methods.base_head import fit_base_head
 from erdfr_jax.methods.calibration import with_offset
 from erdfr_jax.methods.interface import BuiltIn, Pool, Session
@@ -61,25 +62,22 @@ class HeadMethod(BuiltIn[HeadState]):
         head = state.head.with_room_for(session.capacity)
         if state.statistics:
             head = with_offset(head, state.statistics)
-        if self.config.incremental.scale and head.cosine:
+        if self.config.incremental.scale:
             head = head.replace(scale=np.float32(self.config.incremental.scale))
         return state.replace(head=head)
 
     def summary(self, state: HeadState) -> dict[str, float | bool]:
         head = state.head
-        return {"scale": float(head.scale), "offset": float(head.bias[-1]), "cosine": head.cosine}
+        return {"scale": float(head.scale), "offset": float(head.bias[-1]), "cosine": True}
 
     def class_vectors(self, state: HeadState) -> Tensor:
         return state.head.rows[: int(state.head.classes)]
 
     def torch_weights(self, state: HeadState) -> Arrays:
-        """A linear head comes out as a plain `fc`, so that timm and torchvision load the file."""
         head, classes = state.head, int(state.head.classes)
-        rows = head.scale * head.normalise(head.rows[:classes])
+        rows = head.scale * unit(head.rows[:classes])
         arrays = {"fc.weight": rows, "fc.bias": head.scale * head.bias[:classes]}
-        if not head.cosine:
-            arrays["fc.bias"] -= rows @ head.centre
-        elif head.whitening is not None:
+        if head.whitening is not None:
             arrays["whiten.weight"] = head.whitening.T
             arrays["whiten.bias"] = -head.centre @ head.whitening
         return arrays

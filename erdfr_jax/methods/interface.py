@@ -34,6 +34,7 @@ class Session:
     images: Images | None = None  # For a method that moves the backbone.
     mirrored: Features | None = None  # For one that `mirrors`: the mirror images' features.
     earlier: Sequence[LabelledImages] = ()  # For the baseline that `stores_images`.
+    unlabelled: Features | None = None  # Of photos that the user has, of any class.
     # In session 0: the rows that base training learned, and the images that it never saw.
     trained_rows: Annotated[np.ndarray, "classes width"] | None = None
     held_out: Annotated[np.ndarray, "count"] | None = None
@@ -60,6 +61,8 @@ class Learned(NamedTuple):
     state: Tree
     variables: Variables | None = None  # The backbone's, where it has moved.
     pool: Pool | None = None  # For the report.
+    left_out: Labels | None = None  # What each image is taken for when it is left out; -1: unknown.
+    old_accuracy_lost: float | None = None  # In points, as measured on the unlabelled photos.
 
 
 class Method(abc.ABC, Generic[State]):

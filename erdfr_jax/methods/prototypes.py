@@ -6,7 +6,7 @@ from erdfr_jax.losses import unit
 from erdfr_jax.methods.calibration import with_new_rivals
 from erdfr_jax.methods.head_method import HeadMethod, HeadState
 from erdfr_jax.methods.interface import Session
-from erdfr_jax.methods.statistics import class_means, class_sums, rows_of_means
+from erdfr_jax.methods.statistics import class_sums
 from erdfr_jax.models.head import padded
 
 
@@ -24,13 +24,10 @@ def prototype_rows(
     known, index = classes < int(head.classes), np.searchsorted(classes, labels)
     sums = class_sums(embeddings, index, len(classes))
     before = np.asarray(head.rows)[classes[known]]
-    rows = rows_of_means(head, class_means(embeddings, index))
     if state.statistics:
         lengths = np.linalg.norm(state.statistics.means[classes[known]], axis=1)
         sums[known] += unit(before) * (lengths * earlier_counts(state, classes)[known])[:, None]
-    length = 1 if head.cosine else np.linalg.norm(before, axis=1, keepdims=True)
-    rows[known] = unit(sums[known]) * length
-    return rows
+    return unit(sums)
 
 
 class Prototypes(HeadMethod):

@@ -14,8 +14,6 @@ QUANTILES = np.linspace(0, 1, 129)[1::2]
 # many images the row counts as when a few photos are added to the class.
 ASSUMED_COSINES = np.linspace(0.3, 0.7, len(QUANTILES), dtype=np.float32)
 ASSUMED_COUNT = 20
-# Shots lie closer to their own mean than unseen images do, so they start with a larger lead.
-SHOT_LEAD = 1.5
 
 
 class Statistics(struct.PyTreeNode):
@@ -25,7 +23,6 @@ class Statistics(struct.PyTreeNode):
     counts: Annotated[Tensor, "classes"]
     noise: Annotated[Tensor, "width width"]  # A square root of the covariance within classes.
     cosines: Annotated[Tensor, "quantiles"]  # Between an unseen image and its class's mean.
-    radius: Scalar  # The length of an embedding.
     base_classes: Scalar
     offset: Scalar  # The bias that all later classes share.
     margins: Annotated[Tensor, "shots 2"] = None  # Of left-out shots; see `calibration.margins`.
@@ -86,46 +83,24 @@ def measured_statistics(
         counts=np.bincount(labels).astype(np.float32),
         noise=scatter.power(0.5, shrinkage=10 / (freedom + 1)),
         cosines=cosines.clip(-1, 1).astype(np.float32),
-        radius=np.float32(1),
         base_classes=np.int32(len(scatter.means)),
         offset=np.float32(0),
     )
 
 
-def usual_lead(classes: int) -> float:
-    """How far a trained linear classifier's top logit stands above its mean one.
-
-    It is near 13 for ImageNet models whose rows differ sevenfold in length.
-    """
-    return float(np.log(classes)) + 6
-
-
-def rows_of_means(head: Head, means: np.ndarray) -> np.ndarray:
-    if head.cosine:
-        return unit(means)
-    # A linear row's length sets its logits, which must compete fairly with the old ones.
-    lead = SHOT_LEAD * usual_lead(int(head.classes))
-    return means * lead / np.square(means).sum(1, keepdims=True)
-
-
-def statistics_from_rows(head: Head, radius: float = 1.0) -> Statistics:
-    """For a classifier whose images are gone.
+def statistics_from_rows(head: Head) -> Statistics:
+    """For a head whose backbone has moved.
 
     A class lies along its row, and images vary most in the directions that the rows span most.
     """
     classes = int(head.classes)
     rows, cosines = np.asarray(head.rows)[:classes], ASSUMED_COSINES
-    if not head.cosine:
-        rows = rows - rows.mean(0)
-        lead = radius * cosines.mean() * np.linalg.norm(rows, axis=1).mean()
-        cosines = np.minimum(cosines * usual_lead(classes) / lead, 0.95).astype(np.float32)
     directions = unit(rows)
     return Statistics(
-        means=directions * np.float32(radius) * cosines.mean(),
+        means=directions * cosines.mean(),
         counts=np.full(classes, ASSUMED_COUNT, np.float32),
         noise=scatter_of(directions, np.zeros(classes, np.int32)).power(0.5, shrinkage=1),
         cosines=cosines,
-        radius=np.float32(radius),
         base_classes=np.int32(classes),
         offset=np.asarray(head.bias)[:classes].mean(),
     )
@@ -134,7 +109,7 @@ def statistics_from_rows(head: Head, radius: float = 1.0) -> Statistics:
 def deviations(statistics: Statistics, count: int, rng: np.random.Generator) -> np.ndarray:
     """Gaussian vectors, as long on average as an unseen image is far from its class."""
     noise = rng.standard_normal((count, len(statistics.noise)), np.float32) @ statistics.noise
-    length = statistics.radius * np.sqrt(1 - np.square(statistics.cosines).mean())
+    length = np.sqrt(1 - np.square(statistics.cosines).mean())
     return noise * length / np.linalg.norm(statistics.noise)
 
 
@@ -148,7 +123,7 @@ def at_held_out_angles(
     centres = unit(statistics.means)[labels]
     aside = unit(directions - centres * np.sum(directions * centres, 1, keepdims=True))
     cosines = rng.choice(statistics.cosines, (len(labels), 1))
-    return statistics.radius * (cosines * centres + np.sqrt(1 - cosines**2) * aside)
+    return cosines * centres + np.sqrt(1 - cosines**2) * aside
 
 
 def sample(

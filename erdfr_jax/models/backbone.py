@@ -31,6 +31,8 @@ class Backbone:
     last_stage: str | None = None  # The start of the names of the modules that `stages=last` moves.
     name: str = ""
     hub_weights: str | None = None
+    # For a network that JAX cannot run: makes a function of NumPy images from the variables.
+    on_host: Callable[[Variables], Callable[[np.ndarray], np.ndarray]] | None = None
 
     @property
     def is_ours(self) -> bool:

@@ -53,7 +53,8 @@ class Network:
         mean, std = (
             np.array([[[x]]], np.float32) for x in (self.preprocessing.mean, self.preprocessing.std)
         )
-        return ((pixels - mean) / std).astype(self.dtype)
+        inputs = (pixels - mean) / std
+        return (inputs[..., ::-1] if self.preprocessing.bgr else inputs).astype(self.dtype)
 
     def at_stored_size(self, images: Array) -> Array:
         """CIFAR's and the digits' images are kept as they come, and resized batch by batch."""
@@ -68,7 +69,7 @@ class Network:
         size = self.preprocessing.size
         margin = (self.preprocessing.stored_size - size) // 2
         crops = self.at_stored_size(images)[:, margin : margin + size, margin : margin + size]
-        return self.normalise(crops.astype(jnp.float32) / 255)
+        return self.normalise(crops.astype(np.float32) / 255)
 
     def apply(
         self, variables: Variables, inputs: Array, mode: Mode = INFERENCE

@@ -19,10 +19,7 @@ def product(left: Tensor, right: Tensor) -> Tensor:
 
 
 class Head(struct.PyTreeNode):
-    """logits = scale * (embed(features) . rows + bias).
-
-    A cosine head takes embeddings and rows to unit length. An imported linear one does not.
-    """
+    """logits = scale * (cosine(embed(features), rows) + bias)."""
 
     rows: Annotated[Tensor, "capacity width"]
     bias: Annotated[Tensor, "capacity"]
@@ -30,26 +27,22 @@ class Head(struct.PyTreeNode):
     classes: Scalar  # How many rows are live. An array, so that growing compiles nothing.
     centre: Annotated[Tensor, "width"] = None
     whitening: Annotated[Tensor, "width width"] = None
-    cosine: bool = struct.field(pytree_node=False, default=True)
 
     @property
     def live(self) -> Array:
         return jnp.arange(len(self.rows)) < self.classes
 
-    def normalise(self, vectors: Features) -> Features:
-        return unit(vectors) if self.cosine else vectors
-
     def embed(self, features: Features) -> Features:
         """Backbone features, taken to the space that the rows live in."""
-        x = self.normalise(features)
+        x = unit(features)
         if self.centre is not None:
             x = x - self.centre[None]
         if self.whitening is not None:
             x = product(x, self.whitening)
-        return self.normalise(x)
+        return unit(x)
 
     def scores(self, embeddings: Features) -> Scores:
-        return self.scale * (product(embeddings, self.normalise(self.rows).T) + self.bias[None])
+        return self.scale * (product(embeddings, unit(self.rows).T) + self.bias[None])
 
     def logits(self, embeddings: Features) -> Scores:
         """For steps: a column for every row, with the unused ones masked."""
@@ -70,7 +63,7 @@ def padded(array: Tensor, length: int) -> np.ndarray:
 
 
 def head_of(rows: np.ndarray, scale: float = 1.0) -> Head:
-    """A cosine head whose rows are all live."""
+    """A head whose rows are all live."""
     bias = np.zeros(len(rows), np.float32)
     return Head(rows.astype(np.float32), bias, np.float32(scale), np.int32(len(rows)))
 

@@ -1,7 +1,7 @@
 """Converts between Flax variables and a PyTorch state dict."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
@@ -17,7 +17,7 @@ LAYER = r"^(encoder\.layer\.\d+\.)"
 # From the names of timm, torchvision and transformers to ours. Each applies in turn.
 RENAMES = {
     r"^(vit|dinov2|resnet)\.": "",
-    r"^(head|heads\.head|classifier|classifier\.1)\.(?=\w+$)": "fc.",
+    r"^(fc|head|heads\.head|classifier|linear)(\.\d+)?\.(?=(weight|bias)$)": "fc.",
     r"^(cls|class)_token$": "embeddings.cls_token",
     r"^(pos_embed|encoder\.pos_embedding)$": "embeddings.position_embeddings",
     r"^(patch_embed\.proj|conv_proj)\.": "embeddings.patch_embeddings.projection.",
@@ -101,3 +101,15 @@ def from_torch(weights: Mapping[str, np.ndarray], shapes: Variables, source: str
         for path, leaf in flatten_dict(shapes).items()
     }
     return unflatten_dict({path: np.asarray(x, np.float32) for path, x in arrays.items()})
+
+
+def in_their_names(weights: Mapping[str, np.ndarray], names: Sequence[str]) -> Arrays:
+    """The inverse of `in_our_names`. A head that had no bias gets one."""
+    head = next(name for name in names if our_names(name) == ["fc.weight"])
+    parts = {name: our_names(name) for name in (*names, head.replace("weight", "bias"))}
+    counters = {name: np.zeros((), np.int64) for name in names if name.endswith("_tracked")}
+    return counters | {
+        name: np.concatenate([weights[part] for part in ours])
+        for name, ours in parts.items()
+        if ours[0] in weights
+    }

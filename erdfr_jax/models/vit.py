@@ -130,6 +130,13 @@ def as_backbone(
     return Backbone(module, usual, last_stage=last, hub_weights=hub_weights)
 
 
+TELLING = {
+    "embeddings.patch_embeddings.projection.weight",
+    "embeddings.position_embeddings",
+    "encoder.layer.0.mlp.fc1.weight",
+}
+
+
 def module_for(weights: Arrays, config: Mapping[str, int | float]) -> ViT:
     """The ViT of a state dict. `config` is a hub repository's, for what shapes cannot tell."""
     width, _, patch, _ = weights["embeddings.patch_embeddings.projection.weight"].shape

@@ -13,10 +13,12 @@ from safetensors.numpy import save
 
 from erdfr_jax import __version__
 from erdfr_jax.config.flags import config_from
-from erdfr_jax.config.preprocessing import Preprocessing
+from erdfr_jax.config.preprocessing import preprocessing_from
 from erdfr_jax.errors import UserError, one_line
 from erdfr_jax.methods.catalogue import METHODS, method_for
-from erdfr_jax.models import vit
+from erdfr_jax.methods.imported import Imported
+from erdfr_jax.methods.interface import Method
+from erdfr_jax.models import onnx_network, vit
 from erdfr_jax.models.backbone import Backbone
 from erdfr_jax.models.catalogue import BACKBONES
 from erdfr_jax.models.classifier import Network
@@ -51,10 +53,8 @@ class Model:
         arrays |= to_arrays({"variables": learner.variables})
         if has_diverged(arrays):
             raise UserError("Training diverged, so nothing was saved. Lower the rate that you set.")
-        module = network.backbone.module
-        sizes = {
-            name: getattr(module, name) for name in vit.SIZES if network.backbone.name == "vit"
-        }
+        wanted = {"vit": vit.SIZES, "onnx": ["feature_width"]}.get(network.backbone.name, ())
+        sizes = {name: getattr(network.backbone.module, name) for name in wanted}
         description = {
             "format": FORMAT,
             "backbone": network.backbone.name,
@@ -101,8 +101,21 @@ def backbone_of(saved: dict[str, Tree], given: object, root: Path) -> Backbone:
     if saved["backbone"] == "vit":
         module = vit.ViT(**{name: saved["architecture"][name] for name in vit.SIZES})
         return dataclasses.replace(vit.as_backbone(module), name="vit")
+    if saved["backbone"] == "onnx":
+        return onnx_network.as_backbone(saved["architecture"]["feature_width"])
     name = saved["backbone"]
     return BACKBONES.get(name) or backbone_named(named_by_user("backbone", name, given, root))
+
+
+def method_of(flags: dict[str, Tree], given: object, root: Path) -> Method:
+    if (name := flags["method"]) == "imported":
+        return Imported()
+    if name not in METHODS:
+        flags = flags | {"method": named_by_user("method", name, given, root)}
+    method = method_for(config_from(flags, "folder")[0], flags)
+    if (found := str(method.flags()["method"])).rpartition(":")[2] != name.rpartition(":")[2]:
+        raise UserError(f"{root} was made with the method {name}, not {found}.")
+    return method
 
 
 def load(folder: PathLike, *, method: object = None, backbone: object = None) -> Model:
@@ -121,18 +134,17 @@ def load(folder: PathLike, *, method: object = None, backbone: object = None) ->
         arrays = read_safetensors(root / WEIGHTS)
         if checksum(arrays) != saved["checksum"]:
             raise ValueError(f"{WEIGHTS} does not match its checksum")
-        fields: Tree = {
-            k: tuple(v) if type(v) is list else v for k, v in saved["preprocessing"].items()
-        }
         network = Network(
-            backbone_of(saved, backbone, root), Preprocessing(**fields), saved["turns"]
+            backbone_of(saved, backbone, root),
+            preprocessing_from(saved["preprocessing"]),
+            saved["turns"],
         )
-        flags = saved["method"] if saved["format"] > 1 else {"method": "erdfr"}
-        if (name := flags["method"]) not in METHODS:
-            flags["method"] = named_by_user("method", name, method, root)
-        own = method_for(config_from(flags, "folder")[0], flags)
-        if str(own.flags()["method"]).rpartition(":")[2] != name.rpartition(":")[2]:
-            raise UserError(f"{root} was made with the method {name}, not {own.flags()['method']}.")
+        flags = (
+            saved["method"]
+            if saved["format"] > 1
+            else {"method": "erdfr" if saved["cosine"] else "imported"}
+        )
+        own = method_of(flags, method, root)
         if saved["format"] == 1:
             parts = from_format_1(arrays, saved["cosine"])
         else:

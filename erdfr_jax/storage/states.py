@@ -9,7 +9,9 @@ import numpy as np
 from flax.traverse_util import unflatten_dict
 
 from erdfr_jax.errors import UserError
+from erdfr_jax.methods.guarded_rows import USUAL_SPREAD, Linear
 from erdfr_jax.methods.head_method import HeadState
+from erdfr_jax.methods.imported import ImportedState, imported_state
 from erdfr_jax.methods.interface import Method
 from erdfr_jax.methods.statistics import Statistics
 from erdfr_jax.models.head import Head
@@ -83,14 +85,24 @@ def rebuilt(outline: Tree, arrays: Arrays, method: Method) -> Tree:
 
 def from_format_1(arrays: Arrays, cosine: bool = True) -> dict[str, Tree]:
     """Format 1 held one kind of state, with the backbone inside it."""
-    head, statistics = (
-        Head(**under("classifier/head", arrays), cosine=cosine),
-        under("statistics", arrays),
-    )
+    head, known = Head(**under("classifier/head", arrays)), under("statistics", arrays)
+    known.pop("radius", None)
     state = HeadState(
-        head, Statistics(**statistics) if statistics else None, under("adversaries", arrays) or None
+        head, Statistics(**known) if known else None, under("adversaries", arrays) or None
     )
-    return {
-        "variables": unflatten_dict(under("classifier/variables", arrays), sep="/"),
-        "state": state,
-    }
+    variables = unflatten_dict(under("classifier/variables", arrays), sep="/")
+    return {"variables": variables, "state": state if cosine else imported_from_format_1(state)}
+
+
+def imported_from_format_1(old: HeadState) -> ImportedState:
+    """Its logits stay. The next `learn` fits the added classes anew, from their means."""
+    head, known, classes = old.head, old.statistics, int(old.head.classes)
+    rows, first = head.rows[:classes], int(known.base_classes) if known else classes
+    whole = Linear(rows, head.bias[:classes] - rows @ head.centre)
+    state = imported_state(whole.rows[:first], whole.bias[:first])
+    if known and classes > first:
+        labels = np.arange(first, classes).repeat(known.counts[first:].astype(int))
+        tally = state.tally.plus(state.source, known.means[labels] + head.centre, labels)
+        spread = USUAL_SPREAD * (1 - 1 / np.maximum(tally.counts, 1))
+        state = state._replace(tally=tally._replace(squares=tally.squares / (1 - spread)))
+    return state._replace(head=whole)

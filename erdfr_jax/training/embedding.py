@@ -1,5 +1,6 @@
 """Runs a frozen model over any number of images, in batches of few distinct shapes."""
 
+import dataclasses
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 
@@ -41,6 +42,11 @@ def batches_of_features(
 ) -> Iterator[tuple[Sequence[int], Features]]:
     """The backbone's features of these rows of stored images, under the test transform."""
     size = batch_size_for(network, len(images))
+    if on_host := network.backbone.on_host:
+        run, exact = on_host(variables), dataclasses.replace(network, precision="float32")
+        for some in (rows[start : start + size] for start in range(0, len(rows), size)):
+            yield some, run(exact.prepare(images[np.asarray(some)]))
+        return
     step = pmapped(features_step, network=network, size=size)
     variables = replicate(variables) if len(rows) else variables
     running: deque[tuple[Sequence[int], Array]] = deque()

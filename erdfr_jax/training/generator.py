@@ -190,7 +190,7 @@ def new_adversaries(
     params = {
         "backbone": backbone["params"],
         "rows": random_rows(len(old.head.rows), old.network.width // old.network.rotations, rng),
-        "scale": np.float32(old.head.scale if old.head.cosine else config.scale),
+        "scale": np.float32(old.head.scale),
     }
     moments = optimisers.start(optimisers.ADAM, generator["params"])
     momentum = optimisers.start(optimisers.sgd(), params)

@@ -102,7 +102,7 @@ def incremental_step(
         embeddings = samples.embeddings[rows]
         if samples.noise is not None:
             turn = (state.step * shard.size + shard.places) % len(samples.noise)
-            embeddings = old.head.normalise(embeddings + samples.noise[turn])
+            embeddings = losses.unit(embeddings + samples.noise[turn])
         if "backbone" in params:
             inputs = samples.images[rows]
             if samples is episode.shots:

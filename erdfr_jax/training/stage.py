@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import jax
 
 from erdfr_jax.shapes import Tree
+from erdfr_jax.system.progress import progress_bar
 from erdfr_jax.training.parallel import no_batch, replicate
 
 Metrics = dict[str, jax.Array]
@@ -46,3 +47,12 @@ class Stage:
 
 # Runs a stage to its end and returns its last state.
 Loop = Callable[[Stage], Tree]
+
+
+def run_stage(stage: Stage) -> Tree:
+    """The plainest loop: a progress bar, and no checkpoint."""
+    state = stage.state
+    with progress_bar(stage.name, stage.length) as bar:
+        for state, _ in stage.iterate(stage.state):  # noqa: B007
+            bar.update()
+    return state
