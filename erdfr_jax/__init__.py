@@ -9,6 +9,7 @@ erdfr.predict(erdfr.load("flowers"), "photo.jpg")[0].label
 """
 
 import importlib
+import threading
 from typing import TYPE_CHECKING, Any
 
 from erdfr_jax.errors import UserError as UserError
@@ -16,6 +17,7 @@ from erdfr_jax.errors import UserError as UserError
 if TYPE_CHECKING:
     from erdfr_jax.api.benchmarking import Benchmark, load_benchmark, run  # noqa: F401
     from erdfr_jax.api.classifying import Evaluation, Prediction, embed, evaluate, predict  # noqa: F401
+    from erdfr_jax.api.editing import forget, info, merge, rename  # noqa: F401
     from erdfr_jax.api.exporting import export  # noqa: F401
     from erdfr_jax.api.importing import import_classifier  # noqa: F401
     from erdfr_jax.api.learning import Effect, learn, train  # noqa: F401
@@ -31,6 +33,7 @@ __version__ = "0.3.0"
 NAMES = {
     "api.benchmarking": "Benchmark load_benchmark run",
     "api.classifying": "Evaluation Prediction embed evaluate predict",
+    "api.editing": "forget info merge rename",
     "api.exporting": "export",
     "api.importing": "import_classifier",
     "api.learning": "Effect learn train",
@@ -43,6 +46,7 @@ NAMES = {
     "training.incremental": "incremental_step",
 }
 MODULES = {name: module for module, names in NAMES.items() for name in names.split()}
+IMPORTING = threading.RLock()
 __all__ = ["UserError", *MODULES]
 
 
@@ -50,7 +54,8 @@ def __getattr__(name: str) -> Any:
     # Imports are slow: `erdfr --help` does without JAX, and `predict` without the training code.
     if name not in MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    importlib.import_module("erdfr_jax.system.runtime").set_up_jax()
-    # Once it is a global, later uses do not come through here.
-    globals()[name] = getattr(importlib.import_module(f"erdfr_jax.{MODULES[name]}"), name)
+    with IMPORTING:  # Two threads that import JAX at once can each get half of it.
+        importlib.import_module("erdfr_jax.system.runtime").set_up_jax()
+        # Once it is a global, later uses do not come through here.
+        globals()[name] = getattr(importlib.import_module(f"erdfr_jax.{MODULES[name]}"), name)
     return globals()[name]

@@ -18,6 +18,11 @@ def one_line(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0][:200]
 
 
+def printable(text: str) -> str:
+    """A file name must not be able to move a terminal's cursor."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
 class Interrupted(KeyboardInterrupt):
     """A signal ended the command. The message says how to go on."""
 

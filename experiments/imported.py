@@ -2,13 +2,13 @@
 
 python experiments/imported.py CLASSIFIER... --output=experiments/results/imported.csv
 
-Each CLASSIFIER is a folder. It holds model.onnx, model.pth or source.txt (a hub name), names.txt, the
-class folders old_test/, new/ and new_test/, and perhaps unlabelled/ with other photos of the old classes.
+Each CLASSIFIER is a folder. It holds model.onnx, model.pth or source.txt (a hub name), names.txt,
+the class folders old_test/, new/ and new_test/, and perhaps unlabelled/ with other photos of the
+old classes.
 """
 
 import argparse
 import dataclasses
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,7 +16,7 @@ import numpy as np
 
 import erdfr_jax as erdfr
 from erdfr_jax.config.flags import config_from
-from erdfr_jax.data.folders import class_folders
+from erdfr_jax.data.inputs import find_classes
 from erdfr_jax.methods.erdfr import Erdfr
 from erdfr_jax.methods.head_method import HeadState
 from erdfr_jax.methods.interface import Session
@@ -45,7 +45,10 @@ def measure(root: Path, rounds: int) -> Iterator[list[object]]:
     imported = erdfr.import_classifier(source, classes=root / "names.txt")
     # Every model below has the same backbone, so each test photo is embedded once.
     old, new = (
-        {name: erdfr.embed(imported, paths) for name, paths in class_folders(root / part).items()}
+        {
+            name: erdfr.embed(imported, [x.source for x in paths])
+            for name, paths in find_classes(root / part).items()
+        }
         for part in ("old_test", "new_test")
     )
 
@@ -67,10 +70,9 @@ def measure(root: Path, rounds: int) -> Iterator[list[object]]:
     def learn(
         model: erdfr.Model, names: list[str], unlabelled: list[Path] | None = None
     ) -> tuple[erdfr.Model, float | None]:
-        with tempfile.TemporaryDirectory() as scratch:
-            for name in names:
-                Path(scratch, name).symlink_to((root / "new" / name).absolute())
-            model, effect = erdfr.learn(model, scratch, unlabelled=unlabelled)
+        model, effect = erdfr.learn(
+            model, {x: root / "new" / x for x in names}, unlabelled=unlabelled
+        )
         return model, effect.old_accuracy_lost
 
     yield row("each alone", [learn(imported, [name]) for name in new])
@@ -81,8 +83,8 @@ def measure(root: Path, rounds: int) -> Iterator[list[object]]:
         yield row("all five, unlabelled", [learn(imported, list(new), others)])
     if rounds:
         made, taught = generated_features(imported, rounds), []
-        for name, paths in class_folders(root / "new").items():
-            shots, learner = erdfr.embed(imported, paths), imported.learner
+        for name, paths in find_classes(root / "new").items():
+            shots, learner = erdfr.embed(imported, [x.source for x in paths]), imported.learner
             labels = np.full(len(shots), len(imported.class_names))
             session = Session(1, shots, labels, *[None] * 5, unlabelled=made)  # type: ignore[arg-type, misc]
             grown = dataclasses.replace(

@@ -35,7 +35,7 @@ def test_cifar_layouts_agree():
     (root / "meta").write_bytes(pickle.dumps({"fine_label_names": list(map(str, range(100)))}, 2))
     binary = cut_of("--dataset=cifar100")
     python = cut_of("--dataset=cifar100", "--data_dir=torchvision", "--protocol.draw_seed=0")
-    assert binary.standard
+    assert binary.standard and not binary.comparable
     assert [len(rows) for rows in binary.rows] == [420] + [25] * 8
     first, second = (plan.dataset.train.select(binary.rows[1]) for plan in (binary, python))
     np.testing.assert_array_equal(first.images, second.images)

@@ -204,5 +204,6 @@ def test_cub200_with_no_other_flag_fetches_warns_and_starts(publish, monkeypatch
     main(["run", "--flagfile=cub200.flags"])
     said = capsys.readouterr().err
     assert "100 base classes, then 10 sessions of 10-way 5-shot (standard lists)" in said
+    assert "test images are not the standard ones" in said
     assert "add --quick" in said
     assert "reached base on 500 images" in said

@@ -146,9 +146,11 @@ def test_a_sweep_shares_a_base_model_only_where_it_is_the_same():
 
 def test_public_features_are_embedded_once_and_private_ones_never_stored(finished, monkeypatch):
     monkeypatch.setenv("ERDFR_CACHE", "cache")
-    embedded, batches = [], features.batches_of_features
+    embedded, batches = [], features.stream_features
     monkeypatch.setattr(
-        features, "batches_of_features", lambda *a: embedded.extend(a[3]) or batches(*a)
+        features,
+        "stream_features",
+        lambda n, v, images, count: batches(n, v, (embedded.append(x) or x for x in images), count),
     )
     flags = f"--base_weights={finished}", "--method=teen"
     run("first", *flags)

@@ -1,21 +1,21 @@
 """Photos as people have them."""
 
+import io
 import struct
-import unicodedata
 import zlib
 from pathlib import Path
 
 import numpy as np
 import pillow_heif
 import pytest
-from helpers import COLOURS, write_classes, write_photo
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageCms, ImageOps
 
 from erdfr_jax.config.preprocessing import Preprocessing
-from erdfr_jax.data.folders import class_folders
-from erdfr_jax.data.photos import decode_all, to_square
+from erdfr_jax.data import photos
+from erdfr_jax.data.inputs import find_photos
+from erdfr_jax.data.photos import Photo, decode_all, to_square
 from erdfr_jax.errors import UserError
 
 pillow_heif.register_heif_opener()
@@ -26,11 +26,13 @@ COLOUR = Image.fromarray(np.dstack([RAMP, RAMP[::-1], RAMP[:, ::-1]]))
 
 def assert_reads_as(image, name, expected, tolerance=4, **options):
     image.save(name, **options)
-    (found,) = decode_all([Path(name)], SIZE)
+    (found,) = decode_all(find_photos(name), SIZE)
     assert np.abs(found.astype(int) - to_square(expected, SIZE)).mean() < tolerance
 
 
-@pytest.mark.parametrize("suffix", ["JPG", "png", "webp", "bmp", "TIFF", "gif", "HEIC"])
+@pytest.mark.parametrize(
+    "suffix", ["JPG", "png", "webp", "bmp", "TIFF", "gif", "HEIC", "jp2", "ppm", "mpo"]
+)
 def test_formats(suffix):
     assert_reads_as(COLOUR, f"a.{suffix}", COLOUR)
 
@@ -84,28 +86,103 @@ def test_bad_files_are_all_named():
         data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:]
     )
     with pytest.raises(UserError, match=r"cut.jpg .*empty.png .*huge.png has more than 210 mega"):
-        list(decode_all([Path(n) for n in ("whole.jpg", "cut.jpg", "empty.png", "huge.png")], SIZE))
+        list(decode_all(find_photos(["whole.jpg", "cut.jpg", "empty.png", "huge.png"]), SIZE))
 
 
-def test_clutter_is_ignored_and_names_are_kept():
-    name = "crème brûlée 2"
-    folder = Path("photos") / unicodedata.normalize("NFD", name)
-    for path in ("a b.PNG", "trip/day 1/c.png", ".hidden/d.png"):
-        write_photo(folder / path, COLOURS["red"])
-    write_photo("photos/crème brûlée 10/a.png", COLOURS["red"])
-    write_photo("photos/__MACOSX/x/a.png", COLOURS["red"])
-    for junk in (".DS_Store", "._a b.PNG", "Thumbs.db", "notes.txt", "../README.txt"):
-        (folder / junk).write_text("junk")
-    (folder / "trip/loop").symlink_to(folder.absolute())
-    classes = class_folders(Path("photos"))
-    assert list(classes) == [name, "crème brûlée 10"]
-    assert [path.name for path in classes[name]] == ["a b.PNG", "c.png"]
+def read(data):
+    (found,) = decode_all([Photo("photo", data)], SIZE)
+    return found.astype(int)
 
 
-def test_empty_classes_and_loose_photos_are_named():
-    root = write_classes("photos", {"red": 1})
-    (root / "blue").mkdir()
-    with pytest.raises(UserError, match="No photos in photos/blue"):
-        class_folders(root)
-    with pytest.raises(UserError, match=r"outside any class folder \(0.png\)"):
-        class_folders(root / "red")
+def saved(image, format, **options):
+    image.save(file := io.BytesIO(), format, **options)
+    return file.getvalue()
+
+
+GREY = to_square(Image.fromarray(RAMP), SIZE)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "factor", "format"),
+    [
+        ("<u2", 4, "PNG"),
+        ("<u2", 16, "TIFF"),
+        (">u2", 64, "TIFF"),
+        ("<u2", 1, "PNG"),
+        ("i4", 1, "TIFF"),
+        ("f4", 1 / 255, "TIFF"),
+    ],
+)
+def test_a_sensors_range_is_found(dtype, factor, format):
+    deep = Image.fromarray((RAMP.astype(float) * factor).astype(dtype))
+    np.testing.assert_array_equal(read(saved(deep, format)), GREY)
+
+
+@pytest.mark.parametrize("factor", [4, 257])
+def test_sixteen_bit_colour(factor):
+    def chunk(kind, data):
+        return (
+            struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+        )
+
+    rows = b"".join(
+        b"\0" + row.tobytes() for row in (np.asarray(COLOUR, int) * factor).astype(">u2")
+    )
+    parts = (
+        (b"IHDR", struct.pack(">IIBBBBB", 64, 48, 16, 2, 0, 0, 0)),
+        (b"IDAT", zlib.compress(rows)),
+        (b"IEND", b""),
+    )
+    data = b"\x89PNG\r\n\x1a\n" + b"".join(chunk(*part) for part in parts)
+    np.testing.assert_array_equal(read(data), to_square(COLOUR, SIZE))
+
+
+def test_a_deep_tiff_in_which_zero_is_white():
+    data = saved(Image.fromarray(65535 - RAMP.astype("u2") * 257), "TIFF")
+    black, white = (struct.pack("<HHIH", 262, 3, 1, value) for value in (1, 0))
+    np.testing.assert_array_equal(read(data.replace(black, white)), GREY)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation_beside_an_oddly_typed_tag(orientation):
+    entries = struct.pack("<HHHIIHHI4sI", 2, 274, 3, 1, orientation, 282, 2, 3, b"72", 0)
+    exif = Image.Exif()
+    exif[274] = orientation
+    expected = ImageOps.exif_transpose(Image.open(io.BytesIO(saved(COLOUR, "JPEG", exif=exif))))
+    found = read(saved(COLOUR, "JPEG", exif=b"Exif\0\0II*\0\x08\0\0\0" + entries))
+    np.testing.assert_array_equal(found, to_square(expected, SIZE))
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+def test_a_jpeg_may_lack_its_end_marker_but_not_its_second_half(progressive):
+    whole = saved(COLOUR.resize((300, 200)), "JPEG", progressive=progressive, quality=95)
+    np.testing.assert_array_equal(read(whole[:-2]), read(whole))
+    with pytest.raises(UserError, match="truncated"):
+        read(whole[: len(whole) // 2])
+
+
+def test_colour_profiles_are_applied_and_srgb_changes_nothing():
+    srgb, plain = (
+        ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes(),
+        to_square(COLOUR, SIZE),
+    )
+    for profile in (srgb, bytes(1_500_000)):
+        np.testing.assert_array_equal(read(saved(COLOUR, "PNG", icc_profile=profile)), plain)
+    # A space whose red is sRGB's blue.
+    swapped = srgb.replace(b"rXYZ", b"?XYZ").replace(b"bXYZ", b"rXYZ").replace(b"?XYZ", b"bXYZ")
+    swapped = swapped.replace("sRGB".encode("utf-16-be"), "wide".encode("utf-16-be"))
+    np.testing.assert_allclose(
+        read(saved(COLOUR, "PNG", icc_profile=swapped)), plain[..., ::-1], atol=2
+    )
+
+
+def test_a_large_image_is_converted_in_strips_to_the_same_picture(monkeypatch):
+    large = COLOUR.resize((2400, 1900)).convert("RGBA")
+    large.paste((0, 0, 0, 0), (0, 0, 900, 900))
+    whole, sizes, composite = to_square(large, SIZE), [], Image.alpha_composite
+    monkeypatch.setattr(photos, "LARGE_PIXELS", 10**6)
+    monkeypatch.setattr(
+        Image, "alpha_composite", lambda a, b: sizes.append(b.height) or composite(a, b)
+    )
+    np.testing.assert_allclose(read(saved(large, "TIFF")), whole, atol=2)
+    assert max(sizes) < 1000

@@ -12,6 +12,7 @@ from helpers import COLOURS, erdfr, variable_shapes, write_classes, write_photo
 from safetensors.numpy import load_file, save_file
 
 import erdfr_jax
+from erdfr_jax.data.inputs import find_photos
 from erdfr_jax.data.photos import decode_all
 from erdfr_jax.losses import unit
 from erdfr_jax.models.layers import random_variables
@@ -142,7 +143,7 @@ def test_nothing_is_overwritten_unasked(model, refused):
 
 def test_bad_input_is_named_and_writes_nothing(model, refused):
     write_photo("twin/Red/a.png", COLOURS["red"])
-    assert "has a class 'red'" in refused("learn", model, "twin", "--output=out")
+    assert "a class 'red' and" in refused("learn", model, "twin", "--output=out")
     assert "two or more" in refused("train", "twin", "--output=out", *SMALL)
     assert "not a model folder" in refused("predict", "twin", "twin")
     (write_classes("new", {"grey": 2}) / "grey/cut.jpg").write_bytes(b"\xff\xd8\xff")
@@ -169,9 +170,7 @@ def test_an_imported_classifier_keeps_its_logits_through_learning_and_export(cla
         erdfr_jax.evaluate(model, write_classes("test", {"red": 2, "blue": 2}, 9)).accuracy == 100
     )
     own = model.learner
-    images = np.stack(
-        list(decode_all(sorted(Path("test").rglob("*.png")), own.network.preprocessing))
-    )
+    images = np.stack(list(decode_all(find_photos("test"), own.network.preprocessing)))
     expected = (
         features_of(own.network, own.variables, images) @ source["fc.weight"].T + source["fc.bias"]
     )
@@ -188,7 +187,7 @@ def test_an_imported_classifier_keeps_its_logits_through_learning_and_export(cla
 def inputs_and_probabilities(model):
     paths = sorted(write_classes("photos", {"red": 1, "grey": 2}).rglob("*.png"))
     preprocessing = model.learner.network.preprocessing
-    images = np.stack(list(decode_all(paths, preprocessing)))
+    images = np.stack(list(decode_all(find_photos(paths), preprocessing)))
     tops = [dict(p.top) for p in erdfr_jax.predict(model, paths)]
     start = (preprocessing.stored_size - preprocessing.size) // 2
     crop = slice(start, start + preprocessing.size)
@@ -223,7 +222,11 @@ def test_exported_graph_gives_the_models_probabilities(model, classifier, kind, 
     if suffix == "onnx":
         import onnxruntime
 
-        (found,) = onnxruntime.InferenceSession("out.onnx").run(None, {"pixels": pixels})
+        found, familiarity = onnxruntime.InferenceSession("out.onnx").run(None, {"pixels": pixels})
     else:
-        found = jax.export.deserialize(bytearray(Path("out.stablehlo").read_bytes())).call(pixels)
+        found, familiarity = jax.export.deserialize(
+            bytearray(Path("out.stablehlo").read_bytes())
+        ).call(pixels)
     np.testing.assert_allclose(found, expected, atol=1e-4)
+    ours = [p.familiarity for p in erdfr_jax.predict(opened, "photos")]
+    np.testing.assert_allclose(familiarity, ours, atol=1e-3)

@@ -13,7 +13,8 @@ from erdfr_jax.errors import UserError, one_line
 from erdfr_jax.models import onnx_network
 from erdfr_jax.models.torch_names import in_their_names, to_torch
 from erdfr_jax.shapes import Variables
-from erdfr_jax.storage.model_folder import DESCRIPTION, WEIGHTS, Model
+from erdfr_jax.storage.model_folder import Model
+from erdfr_jax.storage.outputs import DESCRIPTION, WEIGHTS
 from erdfr_jax.system.atomic import atomically
 from erdfr_jax.system.paths import PathLike, local_path
 
@@ -46,7 +47,10 @@ def outputs(model: Model, variables: Variables, pixels: Array) -> dict[str, Arra
     ]
     try:
         with network.products():
-            return {"probabilities": jax.nn.softmax(model.learner.score(features))}
+            return {
+                "probabilities": jax.nn.softmax(model.learner.score(features)),
+                "familiarity": model.learner.method.familiarity(model.learner.state, features),
+            }
     except jax.errors.JAXTypeError as error:
         raise UserError("To export a graph, write the method's score in jax.numpy.") from error
 
@@ -58,7 +62,7 @@ def image_shape(model: Model) -> tuple[int, int, int]:
 
 def as_stablehlo(model: Model) -> bytes:
     shape = (*jax.export.symbolic_shape("batch"), *image_shape(model))
-    function = jax.jit(lambda x: outputs(model, model.learner.variables, x)["probabilities"])
+    function = jax.jit(lambda x: tuple(outputs(model, model.learner.variables, x).values()))
     exporter = jax.export.export(function, platforms=("cpu", "cuda", "tpu"))
     return bytes(exporter(jax.ShapeDtypeStruct(shape, np.float32)).serialize())
 

@@ -18,7 +18,7 @@ from erdfr_jax.models.classifier import Network
 from erdfr_jax.shapes import Features, Images, Variables
 from erdfr_jax.system.runtime import cache_folder
 from erdfr_jax.system.user_code import code_digest, digest
-from erdfr_jax.training.embedding import batches_of_features
+from erdfr_jax.training.embedding import stream_features
 
 
 class FeatureCache:
@@ -57,14 +57,15 @@ class FeatureCache:
         missing = list({key: i for i, key in enumerate(keys) if key not in self.known}.values())
         progress(len(keys) - len(missing))
         fresh: list[tuple] = []
+        waiting, new = (keys[row] for row in missing), (images[row] for row in missing)
         try:
-            for rows, features in batches_of_features(
-                self.network, self.variables, images, missing
+            for features in (
+                stream_features(self.network, self.variables, new, len(images)) if missing else ()
             ):
-                fresh += [(keys[row], x.tobytes()) for row, x in zip(rows, features, strict=True)]
-                if len(fresh) >= 16 * len(rows):
+                fresh += [(next(waiting), x.tobytes()) for x in features]
+                if len(fresh) >= 16 * len(features):
                     fresh = self.keep(fresh)
-                progress(len(rows))
+                progress(len(features))
         finally:
             self.keep(fresh)
         joined = bytearray().join(self.known[key] for key in keys)

@@ -34,7 +34,7 @@ def results_of(
         "complete": len(sessions) == len(cut.classes),
         "scored_on": "validation" if cut.settings.validation else "test",
         "quick": settings["quick"],
-        "standard_protocol": cut.standard,
+        "standard_protocol": cut.comparable,
         "average_accuracy": statistics.fmean(accuracies),
         "performance_drop": accuracies[0] - accuracies[-1],
         "seconds": round(sum(session["seconds"] for session in sessions), 2),

@@ -21,6 +21,7 @@ from erdfr_jax.benchmark.supervisor import Supervisor
 from erdfr_jax.benchmark.sweep import Experiment
 from erdfr_jax.config.fields import updated
 from erdfr_jax.errors import UserError
+from erdfr_jax.methods.budgets import check_budgets
 from erdfr_jax.methods.interface import Method, Pool
 from erdfr_jax.methods.prototypes import Prototypes
 from erdfr_jax.models.classifier import Network
@@ -154,6 +155,10 @@ def save_model(run: Run, learner: Learner, name: str, session_count: int) -> Non
         history = [event("train", base.stop, settings=run.source.settings, images=images)]
         history += [event("learn", new.stop, method=run.plan.config.method) for new in later]
         names = tuple(protocol.dataset.class_names[: history[-1]["classes"]])
+        for entry, support in zip(history, run.benchmark.sessions, strict=False):
+            entry["photos"] = {
+                names[c]: int(n) for c, n in enumerate(np.bincount(support.labels)) if n
+            }
         Model(learner, names, tuple(history)).save(run.plan.root / name, overwrite=True)
 
 
@@ -162,6 +167,8 @@ def prepare(plan: Experiment, workdir: Workdir, shared: Shared) -> Run:
     config = plan.config
     workdir.check_settings(plan.settings)
     source = shared.get("source", plan.base_key, lambda: find_base(plan))
+    trains = source.start.origin != "trained" and config.base.steps > 0
+    check_budgets(config, plan.method, source.start.network, trains)
     benchmark = load_benchmark(config, source.start.network, shared)
     source.check(benchmark, config.base_weights)
     inputs = dict(benchmark.checksums)

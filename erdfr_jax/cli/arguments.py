@@ -22,11 +22,15 @@ from erdfr_jax.system.paths import local_path
 SUMMARIES = {
     "run": "Run a benchmark: the base session, then every incremental one.",
     "report": "Compare runs: tables, plots, and mean and deviation over seeds.",
-    "train": "Make a model from a folder of class folders.",
+    "train": "Make a model from labelled photos.",
     "import": "Make a model from a classifier of timm, torchvision or transformers, or from ONNX.",
-    "learn": "Add the classes in a folder to a model, with no old images.",
+    "learn": "Add the classes of labelled photos to a model, with no old images.",
     "predict": "Classify photos.",
-    "evaluate": "Score a model on a folder of class folders.",
+    "evaluate": "Score a model on labelled photos.",
+    "info": "Describe a model: its classes, their photo counts, and its history.",
+    "forget": "Remove classes from a model.",
+    "rename": "Rename a class of a model.",
+    "merge": "Join models that share a backbone.",
     "export": "Write a model for serving outside JAX.",
 }
 
@@ -97,8 +101,19 @@ def build_parser() -> Parser:
 
     add("report", "runs", "workdirs, folders of them, or results files", type=path, nargs="+")
     add("report", "--output", "folder to write to (default: report)", type=path, default="report")
-    add("learn predict evaluate export", "model", "a model folder", type=path)
-    add("train learn evaluate", "photos", "a folder with one folder for each class", type=path)
+    add("learn predict evaluate export info forget rename", "model", "a model folder", type=path)
+    add(
+        "train learn evaluate",
+        "photos",
+        "class folders, or a CSV file of path and label",
+        type=path,
+    )
+    add("learn evaluate", "--name", "take all the photos as one class of this name")
+    add("forget", "names", "the classes to remove", nargs="+")
+    add("rename", "old", "the class")
+    add("rename", "new", "its new name")
+    add("merge", "models", "two or more model folders", type=path, nargs="+")
+    add("info", "--format", "default: table", choices=("table", "json"), default="table")
     add("predict", "paths", "photos, or folders of them", type=path, nargs="+")
     add("predict", "--top", "classes to list for a photo (default: 5)", type=positive, default=5)
     add("import", "source", "a hub name, a save_pretrained folder, a checkpoint or an ONNX file")
@@ -117,11 +132,26 @@ def build_parser() -> Parser:
     add("import", "--std", "likewise; 1/255 gives pixels from 0 to 255", type=colours)
     add("import", "--bgr", "the network takes blue first", action="store_true", default=None)
     add("learn", "--unlabelled", "a folder of any other photos of the model's domain", type=path)
-    add("train import learn", "--output", "the model folder to write", type=path, required=True)
+    add(
+        "train import learn forget rename merge",
+        "--output",
+        "the model folder to write",
+        type=path,
+        required=True,
+    )
     add("export", "--output", "a .safetensors, .onnx or .stablehlo file", type=path, required=True)
-    add("train import learn export", "--overwrite", "replace the output", action="store_true")
+    add(
+        "train import learn export forget rename merge",
+        "--overwrite",
+        "replace the output",
+        action="store_true",
+    )
     for own in ("method", "backbone"):
-        add("predict evaluate export", f"--{own}", f"FILE.py:NAME, for a model of your own {own}")
+        add(
+            "predict evaluate export info forget rename merge",
+            f"--{own}",
+            f"FILE.py:NAME, for a model of your own {own}",
+        )
     formats = ("table", "json", "csv")
     add("predict evaluate", "--format", "default: table", choices=formats, default="table")
     return parser

@@ -8,8 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from erdfr_jax.cli.arguments import parse_arguments
-from erdfr_jax.errors import Interrupted, UserError, one_line
-from erdfr_jax.system.tables import printable
+from erdfr_jax.errors import Interrupted, UserError, one_line, printable
 
 OUT_OF_MEMORY = (
     "Out of memory. What was saved is intact. Lower --base.batch_size, --generator.batch_size or "

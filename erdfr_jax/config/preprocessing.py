@@ -27,17 +27,18 @@ class Preprocessing:
         crop = f", central {self.size} px" * (self.size < self.stored_size or not self.squash)
         mean, std = (" ".join(f"{x:.4g}" for x in values) for values in (self.mean, self.std))
         order = ", as BGR" * self.bgr
-        return f"{resized} to {self.stored_size} px ({self.interpolation}){crop}, mean {mean}, std {std}{order}"
+        sizes = f"{resized} to {self.stored_size} px ({self.interpolation}){crop}"
+        return f"{sizes}, mean {mean}, std {std}{order}"
 
 
-def preprocessing_from(values: object) -> Preprocessing:
+def preprocessing_from(values: object, where: str = "") -> Preprocessing:
     """From values that somebody typed or edited, each checked."""
     import msgspec
 
     try:
         found = msgspec.convert(values, Preprocessing)
     except msgspec.ValidationError as error:
-        raise UserError(f"The preprocessing is wrong: {error}.") from error
+        raise UserError(f"The preprocessing{where} is wrong: {error}.") from error
     known = {field.name for field in dataclasses.fields(Preprocessing)}
     faults = {
         f"it has no field {' or '.join(set(values) - known)}": not set(values) <= known,  # type: ignore[call-overload]
@@ -51,7 +52,7 @@ def preprocessing_from(values: object) -> Preprocessing:
         ),
     }
     if problems := [message for message, is_fault in faults.items() if is_fault]:
-        raise UserError(f"The preprocessing is wrong: {problems[0]}.")
+        raise UserError(f"The preprocessing{where} is wrong: {problems[0]}.")
     return found
 
 

@@ -25,6 +25,7 @@ METHODS = (
     "calibrated",
     "finetune",
     "real_replay",
+    "whitened",
     "teen",
     "fecam",
     "ranpac",
@@ -229,6 +230,9 @@ class Config:
     image_size: int | None = setting(
         None, "Input side. Auto: a pretrained backbone's own, or else the dataset's.", 8, 1024
     )
+    frame: Literal["whole", "centre"] | None = setting(
+        None, "What the network sees of a photo. Auto: all in `train`, the standard crop in `run`."
+    )
     base_weights: str | None = setting(
         None, "Skip base training: a safetensors or .pth file, or an earlier run's workdir."
     )
@@ -264,13 +268,22 @@ OPERATIONAL = (
 )
 # Runs that agree in these can share a base model.
 BASE_MODEL_FLAGS = (
-    *("dataset", "quick", "backbone", "pretrained", "image_size", "base_weights", "precision"),
+    *(
+        "dataset",
+        "quick",
+        "backbone",
+        "pretrained",
+        "image_size",
+        "frame",
+        "base_weights",
+        "precision",
+    ),
     *("protocol.base_classes", "protocol.base_images", "protocol.order_seed"),
     *("protocol.validation", "augment.", "base."),
 )
 # The flags that `erdfr train` and `erdfr learn` take.
 BOTH = "seed", "method", "method.", "backbone", "precision", "augment."
-TRAIN_FLAGS = *BOTH, "pretrained", "image_size", "base.", "teen.", "fecam.", "ranpac."
+TRAIN_FLAGS = *BOTH, "pretrained", "image_size", "frame", "base.", "teen.", "fecam.", "ranpac."
 LEARN_FLAGS = *BOTH, "favour", "generator.", "incremental."
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from erdfr_jax.data.folders import class_name
+from erdfr_jax.data.inputs import class_name
 from erdfr_jax.errors import UserError, one_line
 from erdfr_jax.system.text import numbered_lines
 

@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from erdfr_jax.config.preprocessing import Preprocessing
 from erdfr_jax.data.images import Split
-from erdfr_jax.data.photos import decode_all
+from erdfr_jax.data.photos import Photo, decode_all
 from erdfr_jax.errors import UserError, first_few
 from erdfr_jax.system.atomic import atomically
 from erdfr_jax.system.runtime import cache_folder
@@ -32,13 +32,19 @@ def shape_of(count: int, preprocessing: Preprocessing) -> tuple[int, ...]:
 
 def spooled(photos: Iterable[np.ndarray], count: int, preprocessing: Preprocessing) -> np.ndarray:
     """For users' own photos: the file has no name, so no copy outlives the process."""
-    with tempfile.TemporaryFile() as file:
-        write_pixels(photos, count, file)
-        return np.memmap(file, np.uint8, "r", shape=shape_of(count, preprocessing))
+    try:
+        with tempfile.TemporaryFile() as file:
+            write_pixels(photos, count, file)
+            return np.memmap(file, np.uint8, "r", shape=shape_of(count, preprocessing))
+    except OSError as error:
+        raise UserError(
+            f"Cannot hold the decoded photos in {tempfile.gettempdir()} ({error.strerror}). Free "
+            f"some space there, or set TMPDIR."
+        ) from error
 
 
-def decoded(paths: Sequence[Path], preprocessing: Preprocessing) -> np.ndarray:
-    return spooled(decode_all(paths, preprocessing), len(paths), preprocessing)
+def decoded(photos: Sequence[Photo], preprocessing: Preprocessing) -> np.ndarray:
+    return spooled(decode_all(photos, preprocessing), len(photos), preprocessing)
 
 
 def decoded_once(paths: Sequence[Path], preprocessing: Preprocessing) -> np.ndarray:
@@ -53,17 +59,19 @@ def decoded_once(paths: Sequence[Path], preprocessing: Preprocessing) -> np.ndar
             if stale != entry:
                 stale.unlink(missing_ok=True)
         with atomically(entry) as draft, draft.open("wb") as file:
-            write_pixels(decode_all(paths, preprocessing), len(paths), file)
+            # The field reads its benchmarks without their colour profiles.
+            photos = [Photo(str(path), path) for path in paths]
+            write_pixels(decode_all(photos, preprocessing, profiles=False), len(paths), file)
     return np.memmap(entry, np.uint8, "r", shape=shape)
 
 
 def photo_split(
-    paths: Sequence[Path], labels: Sequence[int], preprocessing: Preprocessing, public: bool
+    paths: Sequence[Path], labels: Sequence[int], preprocessing: Preprocessing
 ) -> Split:
     def load(rows: np.ndarray) -> np.ndarray:
         chosen = [paths[row] for row in rows]
         if missing := [path for path in chosen if not path.is_file()]:
             raise UserError(f"Missing images: {first_few(missing, 3)}. Unpack the dataset again.")
-        return (decoded_once if public else decoded)(chosen, preprocessing)
+        return decoded_once(chosen, preprocessing)
 
     return Split(np.array(labels, int), load, [path.name for path in paths])

@@ -1,6 +1,7 @@
 """Cuts a dataset into a base session, few-shot sessions and the images that score them."""
 
 import dataclasses
+import logging
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -11,6 +12,9 @@ from erdfr_jax.data.datasets.download import ensure_files, store_of
 from erdfr_jax.data.images import Dataset, place_in_class, rows_by_class
 from erdfr_jax.errors import UserError, first_few
 from erdfr_jax.system.text import line_error, numbered_rows
+from erdfr_jax.system.user_code import digest
+
+log = logging.getLogger(__name__)
 
 # Classes in all, base classes, ways and shots of the protocols of Tao et al. (CVPR 2020).
 STANDARD = {
@@ -18,6 +22,9 @@ STANDARD = {
     "mini_imagenet": (100, 60, 5, 5),
     "cub200": (200, 100, 10, 5),
 }
+
+# Of the standard test images' names and labels. CIFAR-100's come in one file, with no list.
+TEST_DIGESTS = {"mini_imagenet": "fbaacbdb162aed1688a5f1ec", "cub200": "7beb99af5cbcf01da3986c4e"}
 
 
 @dataclass(frozen=True)
@@ -27,7 +34,8 @@ class Protocol:
     classes: list[range]  # Those that each session brings.
     rows: list[np.ndarray]  # Each session's rows of `dataset.train`.
     test_rows: np.ndarray
-    standard: bool
+    standard: bool  # Whether the shots are those of the standard lists.
+    comparable: bool  # And the test images the standard ones too.
 
 
 def session_classes(protocol: ProtocolConfig, total: int) -> list[range]:
@@ -123,6 +131,11 @@ def check_counts(dataset: Dataset, classes: list[range], shots: int) -> None:
         )
 
 
+def has_standard_test(dataset: Dataset, name: str) -> bool:
+    listed = sorted(zip(dataset.test.names, dataset.test.labels.tolist(), strict=True))
+    return digest(listed) == TEST_DIGESTS[name] if name in TEST_DIGESTS else len(listed) == 10_000
+
+
 def protocol_of(dataset: Dataset, config: Config) -> Protocol:
     protocol, total = config.protocol, len(dataset.class_names)
     classes = session_classes(protocol, total)
@@ -153,4 +166,9 @@ def protocol_of(dataset: Dataset, config: Config) -> Protocol:
     )
     # In order of class, so that each session's test images are a prefix of the next one's.
     test_rows = np.concatenate(rows_by_class(dataset.test.labels, classes[-1].stop))
-    return Protocol(dataset, resolved, classes, rows, test_rows, standard)
+    comparable = standard and has_standard_test(dataset, config.dataset)
+    if standard and not comparable:
+        log.warning(
+            "warning: the test images are not the standard ones, so no published figure is shown."
+        )
+    return Protocol(dataset, resolved, classes, rows, test_rows, standard, comparable)

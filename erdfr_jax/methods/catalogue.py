@@ -16,6 +16,8 @@ from erdfr_jax.methods.interface import BuiltIn, Method
 from erdfr_jax.methods.prototypes import Prototypes
 from erdfr_jax.methods.ranpac import Ranpac
 from erdfr_jax.methods.teen import Teen
+from erdfr_jax.methods.whitened import Whitened, as_head_state
+from erdfr_jax.shapes import Tree
 from erdfr_jax.system.user_code import load_named
 
 METHODS: dict[str, Callable[[Config], Method]] = {
@@ -24,6 +26,7 @@ METHODS: dict[str, Callable[[Config], Method]] = {
     "calibrated": baselines.calibrated_prototypes,
     "finetune": baselines.finetuning,
     "real_replay": baselines.real_replay,
+    "whitened": Whitened,
     "teen": Teen,
     "fecam": Fecam,
     "ranpac": Ranpac,
@@ -52,24 +55,41 @@ def method_for(config: Config, flags: Mapping[str, object]) -> Method:
     return dataclasses.replace(given, **changes) if changes else given  # type: ignore[type-var]
 
 
-def successor(earlier: Method, config: Config, flags: Mapping[str, object]) -> Method:
-    """The method that goes on from a model of `earlier`: its own, or one with the same state."""
+def for_photos(config: Config, flags: Mapping[str, object]) -> Method:
+    """Running statistics suit a frozen backbone. A tuned one holds its own classes tighter than new
+    ones, and needs replay and calibration."""
+    if "method" in flags or config.base.steps:
+        return method_for(config, flags)
+    return Whitened(fields.updated(config, {"method": "whitened"}))
+
+
+def successor(
+    earlier: Method, state: Tree, config: Config, flags: Mapping[str, object]
+) -> tuple[Method, Tree]:
+    """The method that goes on from a model of `earlier`, and the state that it goes on from."""
     if isinstance(earlier, Imported):
         if (
-            config.method not in ("erdfr", "prototypes", "calibrated")
+            config.method not in ("erdfr", "prototypes", "calibrated", "whitened")
             or not config.incremental.frozen
         ):
             raise UserError(
                 "That would wreck an imported classifier's old classes. Leave out --method and "
                 "--incremental.stages."
             )
-        return earlier
-    if not isinstance(earlier, HeadMethod):
+        return earlier, state
+    if isinstance(earlier, Whitened):
+        # Asking for generated images or a moving backbone is asking for `erdfr`.
+        asks = flags.get("generator.space") == "pixels" or not config.incremental.frozen
+        if flags.get("method", "erdfr" if asks else "whitened") in ("whitened", "prototypes"):
+            return earlier, state
+        if isinstance(chosen := method_for(config, flags), HeadMethod):
+            return chosen, as_head_state(state)
+    elif not isinstance(earlier, HeadMethod):
         flags = {**earlier.flags(), "method": earlier, **flags}
     chosen = method_for(config, flags)
     if isinstance(earlier, HeadMethod) and isinstance(chosen, HeadMethod):
-        return chosen
+        return chosen, state
     if type(chosen).__name__ != type(earlier).__name__:
         name = earlier.flags()["method"]
         raise UserError(f"--method={config.method} cannot go on from a model made by {name}.")
-    return earlier if isinstance(earlier, BuiltIn) else chosen
+    return earlier if isinstance(earlier, BuiltIn) else chosen, state

@@ -18,10 +18,13 @@ from erdfr_jax.shapes import Features, Labels
 COPIED = 0.75
 # The weight of likeness to the shots, against an old row's length.
 LIKENESS = 0.37
-# The likeness that a photo may lack and still win: with ten old classes, and more for each e-fold of
-# them, and of how well the features tell the new classes apart.
+# The likeness that a photo may lack and still win: with ten old classes, and more for each e-fold
+# of them, and of how well the features tell the new classes apart.
 SLACK, SLACK_BY_CLASSES, SLACK_BY_SEPARATION = 0.13, 0.028, 0.13
 FEW_SHOTS = 0.85
+# The least share of the way from one new class's mean to another's that the first keeps,
+# and the slack that makes up for lowering the others.
+OWN_SHARE, SLACK_BY_RIVALS = 0.25, 0.015
 # What likeness leaves out: brightness in all features, and what it shares with other new classes.
 SHARPENING, BRIGHTNESS, SHARED = 0.15, 0.85, 0.36
 # A class's variance, over its features' squared length, until photos say otherwise.
@@ -88,13 +91,19 @@ def guarded_rows(source: Linear, tally: Tally) -> Linear:
     between = np.square(centres - centres.mean(0)).sum() / max(count - 1, 1)
     separation = np.clip(between / spread.mean() - np.mean(1 / counts) + 1 / 5, 0.2, 1.5)
     slack = SLACK + SLACK_BY_CLASSES * np.log(len(source.rows) / 10)
-    slack += SLACK_BY_SEPARATION * rivals * np.log(separation)
+    slack += rivals * (SLACK_BY_RIVALS + SLACK_BY_SEPARATION * np.log(separation))
     slack = slack + (1 - SHARED * rivals) * spread * (1 / counts - 1 / 5) * FEW_SHOTS
     middle = source.rows.mean(0)
     gain = LIKENESS * np.linalg.norm(source.rows - middle, axis=1).mean()
     own = COPIED * chances @ (source.rows - middle) + gain * towards
     leads = tally.leads / tally.counts + (gain * lengths * slack)[:, 0]
     bias = source.bias.mean() + leads - (own * means).sum(1)
+    # New classes must also be told from each other. Lowering a row is safe for the old ones.
+    logits = means @ own.T
+    leads = logits.diagonal()[:, None] - logits
+    wanted = OWN_SHARE * np.maximum(leads + leads.T, 0)
+    for _ in range(3):
+        bias = (bias[:, None] + leads - wanted).min(0)
     return Linear((middle + own).astype(np.float32), bias.astype(np.float32))
 
 

@@ -6,11 +6,11 @@ import numpy as np
 from flax import struct
 from scipy.special import entr, softmax
 
-from erdfr_jax.losses import unit
+from erdfr_jax.losses import library_of, unit
 from erdfr_jax.methods.base_head import fit_base_head
 from erdfr_jax.methods.calibration import with_offset
 from erdfr_jax.methods.interface import BuiltIn, Pool, Session
-from erdfr_jax.methods.statistics import Statistics, statistics_from_rows
+from erdfr_jax.methods.statistics import Statistics, familiar_rows, statistics_from_rows
 from erdfr_jax.models.head import Head
 from erdfr_jax.shapes import Arrays, Features, Scores, Tensor
 
@@ -53,6 +53,33 @@ class HeadMethod(BuiltIn[HeadState]):
 
     def score(self, state: HeadState, features: Features) -> Scores:
         return state.head.live_logits(state.head.embed(features))
+
+    def familiarity(self, state: HeadState, features: Features) -> Tensor:
+        known, head = state.with_statistics().statistics, state.head
+        assert known is not None
+        # The mean of a few images gives lower cosines than the base classes' held-out images had.
+        cosine = float(np.clip(np.median(known.cosines), 0.05, 1))
+        gains = np.sqrt(1 + (1 / cosine**2 - 1) * (1 / known.counts - 1 / known.counts.max()))
+        rows, bias = familiar_rows(
+            unit(known.means) * gains[:, None], cosine, known.counts.sum() / 5
+        )
+        logits = (head.embed(features) @ rows.T + bias[None]).max(1)
+        return (1 + library_of(features).tanh(logits / 2)) / 2
+
+    def keeping(self, state: HeadState, classes: np.ndarray) -> HeadState:
+        head, known = state.head, state.statistics
+        head = head.replace(
+            rows=head.rows[classes], bias=head.bias[classes], classes=np.int32(len(classes))
+        )
+        if known:
+            base = np.int32(np.sum(classes < known.base_classes) or len(classes))
+            known = known.replace(
+                means=known.means[classes],
+                counts=known.counts[classes],
+                base_classes=base,
+                margins=None,
+            )
+        return HeadState(head, known)
 
     def opened(self, state: HeadState, session: Session) -> HeadState:
         """The same model at the scale that sessions train at, with room for every class.

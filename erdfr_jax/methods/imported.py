@@ -6,11 +6,13 @@ from typing import Annotated, NamedTuple
 import numpy as np
 
 from erdfr_jax.config.schema import Config
+from erdfr_jax.errors import UserError
 from erdfr_jax.losses import unit
 from erdfr_jax.methods.guarded_rows import Linear, Tally, empty_tally, guarded_rows, refined
 from erdfr_jax.methods.interface import BuiltIn, Learned, Session
 from erdfr_jax.methods.left_out import FOLDS, left_out_predictions
 from erdfr_jax.methods.statistics import class_sums
+from erdfr_jax.models.head import padded
 from erdfr_jax.shapes import Arrays, Features, Labels, Scores
 
 # How far a known class's row may move towards the row that its new photos would get.
@@ -161,6 +163,38 @@ class Imported(BuiltIn[ImportedState]):
     @property
     def improves(self) -> bool:
         return True
+
+    def keeping(self, state: ImportedState, classes: np.ndarray) -> ImportedState:
+        if len(sources := classes[classes < len(state.counts)]) < 2:
+            raise UserError("An imported classifier must keep two or more of its own classes.")
+        tally, source = state.tally.of(classes), Linear(*(part[sources] for part in state.source))
+        chances = tally.chances[:, sources] + np.float32(1e-9)
+        tally = tally._replace(chances=chances * (tally.counts / chances.sum(1))[:, None])
+        head = Linear(*(part[classes] for part in state.head))
+        of_sources = state.blends[sources], state.counts[sources], state.sums[sources]
+        return ImportedState(head, source, tally, *of_sources, state.scatter)
+
+    def merged(
+        self, state: ImportedState, other: ImportedState, places: np.ndarray, fresh: np.ndarray
+    ) -> ImportedState:
+        first = len(state.counts)
+        if (
+            not np.array_equal(state.source.rows, other.source.rows)
+            or (places[:first] != range(first)).any()
+        ):
+            raise UserError(
+                "Imported classifiers can be merged only if they have the same source and names."
+            )
+        sums = [padded(part, max(len(part), places.max() + 1)) for part in state.tally]
+        for total, part in zip(sums, other.tally, strict=True):
+            total[places[fresh]] += part[fresh]
+        informed = max(state, other, key=lambda x: x.counts.sum())
+        return fitted(
+            informed._replace(tally=Tally(*sums), blends=np.maximum(state.blends, other.blends))
+        )
+
+    def class_sums(self, state: ImportedState) -> np.ndarray:
+        return state.tally.features
 
     def summary(self, state: ImportedState) -> dict[str, float | bool]:
         return {"cosine": False}

@@ -11,6 +11,7 @@ from erdfr_jax.config.fields import flatten
 from erdfr_jax.config.schema import Config
 from erdfr_jax.data.images import LabelledImages
 from erdfr_jax.errors import UserError
+from erdfr_jax.losses import library_of
 from erdfr_jax.models.classifier import Network
 from erdfr_jax.shapes import Arrays, Features, Images, Labels, Scores, Tensor, Tree, Variables
 from erdfr_jax.system.user_code import label_of
@@ -82,6 +83,26 @@ class Method(abc.ABC, Generic[State]):
     @abc.abstractmethod
     def score(self, state: State, features: Features) -> Scores:
         """A logit for each class so far. Written in `jax.numpy`, it can be exported too."""
+
+    def familiarity(self, state: State, features: Features) -> Annotated[Tensor, "count"]:
+        """From 0 to 1, and under a half for "none of these". By default, the top probability."""
+        scores = self.score(state, features)
+        return 1 / library_of(scores).exp(scores - scores.max(1, keepdims=True)).sum(1)
+
+    def keeping(self, state: State, classes: np.ndarray) -> State:
+        """The state with only these classes."""
+        raise UserError("This model's method cannot forget a class.")
+
+    def merged(self, state: State, other: State, places: np.ndarray, fresh: np.ndarray) -> State:
+        """With the classes of `other` at `places`. Those that are not `fresh` are there already."""
+        raise NotImplementedError
+
+    def class_sums(self, state: State) -> Annotated[np.ndarray, "classes width"]:
+        """A row for each class, equal in two models that learned it from the same photos."""
+        raise UserError(
+            "Models of this method cannot be merged, as each has a feature space of its own. "
+            "Those of `erdfr train`'s default and of `erdfr import` can."
+        )
 
     @property
     def moves_backbone(self) -> bool:

@@ -14,6 +14,7 @@ QUANTILES = np.linspace(0, 1, 129)[1::2]
 # many images the row counts as when a few photos are added to the class.
 ASSUMED_COSINES = np.linspace(0.3, 0.7, len(QUANTILES), dtype=np.float32)
 ASSUMED_COUNT = 20
+ALLOWANCE, DOUBT = 0.36, 0.5
 
 
 class Statistics(struct.PyTreeNode):
@@ -104,6 +105,19 @@ def statistics_from_rows(head: Head) -> Statistics:
         base_classes=np.int32(classes),
         offset=np.asarray(head.bias)[:classes].mean(),
     )
+
+
+def familiar_rows(rows: np.ndarray, cosine: float, freedom: float) -> tuple[np.ndarray, np.ndarray]:
+    """A linear layer on unit embeddings, whose top logit is above 0 for about 19 known photos in
+    20.
+
+    `rows` give cosines to the classes, and `cosine` is what an unseen photo of one can expect.
+    The allowance follows how far such photos fall short, and widens where the photos are few.
+    """
+    deviation = np.sqrt(cosine * max(1 - cosine**2, 1e-4))
+    allowance = deviation * (ALLOWANCE + DOUBT / np.sqrt(max(freedom, 1)))
+    bias = np.full(len(rows), 3 * (allowance - cosine) / allowance, np.float32)
+    return (3 * rows / allowance).astype(np.float32), bias
 
 
 def deviations(statistics: Statistics, count: int, rng: np.random.Generator) -> np.ndarray:

@@ -3,13 +3,17 @@
 import dataclasses
 import datetime
 import json
-import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated, Any, Literal
 
+import jax
+import msgspec
 import numpy as np
 from flax.traverse_util import unflatten_dict
-from safetensors.numpy import save
+from safetensors import SafetensorError
+from safetensors.numpy import save_file
 
 from erdfr_jax import __version__
 from erdfr_jax.config.flags import config_from
@@ -23,17 +27,43 @@ from erdfr_jax.models.backbone import Backbone
 from erdfr_jax.models.catalogue import BACKBONES
 from erdfr_jax.models.classifier import Network
 from erdfr_jax.sessions import Learner
-from erdfr_jax.shapes import Tree
+from erdfr_jax.shapes import Arrays, Tree
+from erdfr_jax.storage.outputs import DESCRIPTION, NEXT_WEIGHTS, WEIGHTS, claimed
 from erdfr_jax.storage.pretrained import backbone_named
 from erdfr_jax.storage.states import from_format_1, rebuilt, stored
 from erdfr_jax.storage.weights import read_safetensors
-from erdfr_jax.system.atomic import atomically, write_json
 from erdfr_jax.system.paths import PathLike, local_path
+from erdfr_jax.system.text import read_text
+from erdfr_jax.system.user_code import digest
 from erdfr_jax.training.arrays import checksum, has_diverged, to_arrays, under
 
 FORMAT = 2
-DESCRIPTION = "model.json"
-WEIGHTS = "weights.safetensors"
+
+
+class Entry(msgspec.Struct):
+    classes: Annotated[int, msgspec.Meta(ge=0)]
+    photos: dict[str, int] = {}
+    tensors: list[str] = []
+
+
+class Description(msgspec.Struct):
+    """The contents of model.json. People may edit the names and the preprocessing."""
+
+    format: int
+    backbone: str
+    preprocessing: dict[str, Any]
+    turns: Literal[1, 2, 4]
+    checksum: int
+    class_names: list[str]
+    history: Annotated[list[dict[str, Any]], msgspec.Meta(min_length=1)]
+    # Since format 2.
+    architecture: dict[str, int | float | bool] = {}
+    method: dict[str, int | float | bool | str | None] = {}
+    state: Any = None
+    seal: str = ""  # The digest of the fields that nobody may edit.
+
+    def sealed(self) -> str:
+        return digest((self.backbone, self.architecture, self.turns, self.method, self.state))
 
 
 @dataclass(frozen=True)
@@ -46,48 +76,40 @@ class Model:
 
     def save(self, folder: PathLike, *, overwrite: bool = False) -> None:
         """Writes the model folder atomically. `overwrite` replaces a model and nothing else."""
-        target = local_path(folder).resolve()
-        check_output(target, overwrite)
+        with claimed(folder, overwrite) as write:
+            write(*self.files())
+
+    def files(self) -> tuple[bytes, Callable[[Path], None]]:
         learner, network = self.learner, self.learner.network
         outline, arrays = stored({"state": learner.state}, learner.method, for_model=True)
         arrays |= to_arrays({"variables": learner.variables})
         if has_diverged(arrays):
             raise UserError("Training diverged, so nothing was saved. Lower the rate that you set.")
-        wanted = {"vit": vit.SIZES, "onnx": ["feature_width"]}.get(network.backbone.name, ())
-        sizes = {name: getattr(network.backbone.module, name) for name in wanted}
-        description = {
-            "format": FORMAT,
-            "backbone": network.backbone.name,
-            "architecture": sizes,
-            "preprocessing": dataclasses.asdict(network.preprocessing),
-            "turns": network.rotations,
-            "method": learner.method.flags(),
-            "checksum": checksum(arrays),
-            "class_names": self.class_names,
-            "history": self.history,
-            "state": outline,
-        }
-        with atomically(target) as draft:
-            write_json(draft / DESCRIPTION, description)
-            (draft / WEIGHTS).write_bytes(save(arrays))
+        sizes = {"vit": vit.SIZES, "onnx": ["feature_width"]}.get(network.backbone.name, ())
+        saved = Description(
+            *(FORMAT, network.backbone.name, dataclasses.asdict(network.preprocessing)),
+            *(network.rotations, checksum(arrays), list(self.class_names), list(self.history)),  # type: ignore[arg-type]
+            architecture={name: getattr(network.backbone.module, name) for name in sizes},
+            method=learner.method.flags(),  # type: ignore[arg-type]
+            state=outline,
+        )
+        fields = msgspec.structs.asdict(saved) | {"seal": saved.sealed()}
+
+        def write_weights(path: Path) -> None:
+            try:
+                save_file(arrays, path, {"checksum": str(saved.checksum)})
+            except SafetensorError as error:
+                raise UserError(
+                    f"Cannot write in {path.parents[2]} ({one_line(error)})."
+                ) from error
+
+        return f"{json.dumps(fields, indent=1)}\n".encode(), write_weights
 
 
 def event(action: str, classes: int, **facts: object) -> dict[str, Tree]:
     """An entry of a model's history. `classes` is how many the model had afterwards."""
     now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
     return {"action": action, "classes": classes, "time": now, "version": __version__, **facts}
-
-
-def check_output(folder: Path, overwrite: bool) -> None:
-    """Refuses to write a model where something would be lost, or where it cannot be written."""
-    held = {path.name for path in folder.iterdir()} - {".DS_Store"} if folder.is_dir() else None
-    if folder.exists() and (held is None or not held <= {DESCRIPTION, WEIGHTS}):
-        raise UserError(f"{folder} exists and holds more than a model. Choose another output.")
-    if held and not overwrite:
-        raise UserError(f"{folder} exists. Choose another output, or add --overwrite.")
-    parent = next(path for path in folder.absolute().parents if path.exists())
-    if not parent.is_dir() or not os.access(parent, os.W_OK):
-        raise UserError(f"Cannot write {folder}: {parent} is not a writable folder.")
 
 
 def named_by_user(flag: str, stored_name: str, given: object, root: Path) -> object:
@@ -97,14 +119,15 @@ def named_by_user(flag: str, stored_name: str, given: object, root: Path) -> obj
     return given
 
 
-def backbone_of(saved: dict[str, Tree], given: object, root: Path) -> Backbone:
-    if saved["backbone"] == "vit":
-        module = vit.ViT(**{name: saved["architecture"][name] for name in vit.SIZES})
-        return dataclasses.replace(vit.as_backbone(module), name="vit")
-    if saved["backbone"] == "onnx":
-        return onnx_network.as_backbone(saved["architecture"]["feature_width"])
-    name = saved["backbone"]
-    return BACKBONES.get(name) or backbone_named(named_by_user("backbone", name, given, root))
+def backbone_of(saved: Description, given: object, root: Path) -> Backbone:
+    sizes: dict[str, Any] = saved.architecture
+    if saved.backbone == "vit":
+        return dataclasses.replace(vit.as_backbone(vit.ViT(**sizes)), name="vit")
+    if saved.backbone == "onnx":
+        return onnx_network.as_backbone(sizes["feature_width"])
+    if saved.backbone in BACKBONES or saved.format == 1:
+        return BACKBONES[saved.backbone]
+    return backbone_named(named_by_user("backbone", saved.backbone, given, root))
 
 
 def method_of(flags: dict[str, Tree], given: object, root: Path) -> Method:
@@ -118,6 +141,13 @@ def method_of(flags: dict[str, Tree], given: object, root: Path) -> Method:
     return method
 
 
+def arrays_of(root: Path, expected: int) -> Arrays:
+    for path in filter(Path.is_file, (root / WEIGHTS, root / NEXT_WEIGHTS)):
+        if checksum(arrays := read_safetensors(path)) == expected:
+            return arrays
+    raise ValueError(f"{WEIGHTS} is missing or does not match its checksum")
+
+
 def load(folder: PathLike, *, method: object = None, backbone: object = None) -> Model:
     """Opens a model folder. It needs no network, and unpickles nothing.
 
@@ -128,39 +158,34 @@ def load(folder: PathLike, *, method: object = None, backbone: object = None) ->
         hint = f" Did you mean {root / 'model'}?" if (root / "model").is_dir() else ""
         raise UserError(f"{root} is not a model folder: it has no {DESCRIPTION}.{hint}")
     try:
-        saved = json.loads((root / DESCRIPTION).read_bytes())
-        if saved["format"] > FORMAT:
-            raise UserError(f"{root} has format {saved['format']}. Upgrade erdfr-jax to open it.")
-        arrays = read_safetensors(root / WEIGHTS)
-        if checksum(arrays) != saved["checksum"]:
-            raise ValueError(f"{WEIGHTS} does not match its checksum")
-        network = Network(
-            backbone_of(saved, backbone, root),
-            preprocessing_from(saved["preprocessing"]),
-            saved["turns"],
-        )
-        flags = (
-            saved["method"]
-            if saved["format"] > 1
-            else {"method": "erdfr" if saved["cosine"] else "imported"}
-        )
-        own = method_of(flags, method, root)
-        if saved["format"] == 1:
-            parts = from_format_1(arrays, saved["cosine"])
+        fields = json.loads(read_text(root / DESCRIPTION))
+        if fields["format"] > FORMAT:
+            raise UserError(f"{root} has format {fields['format']}. Upgrade erdfr-jax to open it.")
+        saved = msgspec.convert(fields, Description)
+        if saved.format != 1 and saved.seal != saved.sealed():
+            raise ValueError("only its names and preprocessing may be edited")
+        preprocessing = preprocessing_from(saved.preprocessing, f" in {root / DESCRIPTION}")
+        network = Network(backbone_of(saved, backbone, root), preprocessing, saved.turns)
+        arrays, names = arrays_of(root, saved.checksum), tuple(saved.class_names)
+        if saved.format == 1:
+            own = method_of({"method": "erdfr" if fields["cosine"] else "imported"}, None, root)
+            parts = from_format_1(arrays, bool(fields["cosine"]))
+            if jax.tree.map(np.shape, parts["variables"]) != jax.tree.map(
+                np.shape, {k: v for k, v in network.shapes.items() if v}
+            ):
+                raise ValueError("its weights are not those of its backbone")
         else:
-            parts = rebuilt(saved["state"], arrays, own)
-            parts["variables"] = {"params": {}} | unflatten_dict(
-                under("variables", arrays), sep="/"
-            )
-        learner, names = (
-            Learner(network, parts["variables"], own, parts["state"]),
-            saved["class_names"],
-        )
-        scores = learner.score(np.ones((1, network.width), np.float32))
-        if not len(names) == len(set(names)) == scores.shape[1]:
+            own = method_of(saved.method, method, root)
+            variables = {"params": {}} | unflatten_dict(under("variables", arrays), sep="/")
+            parts = rebuilt(saved.state, arrays, own) | {"variables": variables}
+        learner = Learner(network, parts["variables"], own, parts["state"])
+        classes = learner.score(np.ones((1, network.width), np.float32)).shape[1]
+        if not len(names) == len(set(names)) == classes:
             raise ValueError("it needs one distinct name for each class")
-        return Model(learner, tuple(names), tuple(saved["history"]))
-    except (ValueError, KeyError, TypeError, FileNotFoundError) as error:
+        if any(entry.classes > classes for entry in msgspec.convert(saved.history, list[Entry])):
+            raise ValueError("its history has more classes than it has")
+        return Model(learner, names, tuple(saved.history))
+    except (ValueError, LookupError, TypeError, RecursionError, msgspec.ValidationError) as error:
         raise UserError(
             f"{root} is damaged ({one_line(error)}). Restore it from a copy."
         ) from error

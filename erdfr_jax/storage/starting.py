@@ -40,6 +40,10 @@ def preprocessing_for(config: Config, backbone: Backbone) -> Preprocessing:
 
 def network_for(config: Config, backbone: Backbone) -> Network:
     preprocessing = preprocessing_for(config, backbone)
+    if config.frame == "whole":
+        preprocessing = dataclasses.replace(
+            preprocessing, stored_size=preprocessing.size, squash=True
+        )
     if preprocessing.size < 16 and backbone.name.startswith(("resnet12", "dinov2", "vit")):
         raise UserError(f"--backbone={config.backbone} needs images of 16 pixels or more.")
     rotations = config.base.rotations if config.base.average_rotations else 1

@@ -1,7 +1,7 @@
 """Reads pickled arrays (`.pth`, `cifar-100-python`) without PyTorch and without running code.
 
-Nothing that a pickle names is imported or called. Each such object becomes an inert `Record` of what
-it would have been made from, and arrays are then built from those records.
+Nothing that a pickle names is imported or called. Each such object becomes an inert `Record` of
+what it would have been made from, and arrays are then built from those records.
 """
 
 import io

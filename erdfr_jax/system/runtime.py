@@ -1,8 +1,12 @@
 """Process-wide set-up: the cache folder, and JAX's compiler options."""
 
+import contextlib
+import functools
 import os
-from importlib import metadata
+import re
+import warnings
 from pathlib import Path
+from typing import Any
 
 from erdfr_jax.system.paths import local_path
 
@@ -10,12 +14,36 @@ from erdfr_jax.system.paths import local_path
 # An XLA that lacks a flag aborts, so this one goes only to the releases it was tried on.
 CPU_FLAG = "--xla_cpu_experimental_ynn_fusion_type"
 TRIED_ON = ("0.10.",)
+# The bytes that each part of the cache is cut back to, least recently used files first.
+CACHE_LIMITS = {"programs": 2**30, "features": 4 * 2**30, "decoded": 16 * 2**30}
+BAD_ENTRY = re.compile(r"Error \w+ persistent compilation cache entry for '([\w.<>-]+)'")
 
 
 def cache_folder() -> Path:
-    """Holds compiled programs and decoded benchmarks. All of it can be deleted."""
+    """Holds compiled programs, and benchmarks' pixels and features. All of it can be deleted."""
     usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "erdfr-jax"
     return local_path(os.environ.get("ERDFR_CACHE") or usual)
+
+
+def prune(folder: Path, limit: int) -> None:
+    # Another process may be pruning too, or the cache may be read-only.
+    with contextlib.suppress(OSError):
+        files = [(entry.stat(), entry.path) for entry in os.scandir(folder) if entry.is_file()]
+        for facts, path in sorted(files, key=lambda x: -max(x[0].st_atime, x[0].st_mtime)):
+            if (limit := limit - facts.st_size) < 0:
+                Path(path).unlink()
+
+
+def healing(
+    programs: Path, show: Any, message: Warning | str, *rest: object, **more: object
+) -> None:
+    """JAX warns of a program that a full disk cut short, and keeps it. Deleted, it is made anew."""
+    if not (entry := BAD_ENTRY.match(str(message))):
+        return show(message, *rest, **more)
+    with contextlib.suppress(OSError):
+        for file in programs.glob(f"{entry[1]}-*"):
+            file.unlink()
+    return None
 
 
 def set_up_jax() -> None:
@@ -23,8 +51,12 @@ def set_up_jax() -> None:
     import jax
 
     flags = os.environ.get("XLA_FLAGS", "")
-    if CPU_FLAG not in flags and metadata.version("jaxlib").startswith(TRIED_ON):
+    if CPU_FLAG not in flags and jax.__version__.startswith(TRIED_ON):
         os.environ["XLA_FLAGS"] = f"{flags} {CPU_FLAG}=individual_dot".strip()
     if not jax.config.values["jax_compilation_cache_dir"]:
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "programs"))
+        programs = cache_folder() / "programs"
+        jax.config.update("jax_compilation_cache_dir", str(programs))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        warnings.showwarning = functools.partial(healing, programs, warnings.showwarning)
+        for part, limit in CACHE_LIMITS.items():
+            prune(cache_folder() / part, limit)

@@ -8,12 +8,9 @@ from typing import Any
 
 from tabulate import tabulate
 
+from erdfr_jax.errors import printable
+
 Rows = Sequence[Sequence[Any]]
-
-
-def printable(text: str) -> str:
-    """A file name must not be able to move a terminal's cursor."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def cells(rows: Rows) -> list[list[str]]:

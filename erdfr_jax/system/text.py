@@ -12,17 +12,22 @@ def line_error(path: Path, number: int, problem: object) -> UserError:
     return UserError(f"{path}, line {number}: {problem}")
 
 
-def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Each line that is neither blank nor a comment, stripped, after its number."""
+def read_text(path: Path) -> str:
     try:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
-        number = error.object.count(b"\n", 0, error.start) + 1
-        raise line_error(path, number, "this is not UTF-8. Save the file as UTF-8.") from error
-    for number, raw in enumerate(text.split("\n"), 1):
-        line = raw.strip()
-        if "\0" in line:
-            raise line_error(path, number, "this is not UTF-8. Save the file as UTF-8.")
+        text = error.object[: error.start].decode() + "\0"
+    except OSError as error:
+        raise UserError(f"{path}: {error.strerror}.") from error
+    if "\0" in text:
+        number = text.count("\n", 0, text.index("\0")) + 1
+        raise line_error(path, number, "this is not UTF-8. Save the file as UTF-8.")
+    return text
+
+
+def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Each line that is neither blank nor a comment, stripped, after its number."""
+    for number, line in enumerate(map(str.strip, read_text(path).split("\n")), 1):
         if line and not line.startswith("#"):
             yield number, line
 

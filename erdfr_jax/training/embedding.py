@@ -1,8 +1,9 @@
 """Runs a frozen model over any number of images, in batches of few distinct shapes."""
 
 import dataclasses
+import itertools
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 import jax
 import numpy as np
@@ -13,8 +14,6 @@ from erdfr_jax.models.device import device_memory
 from erdfr_jax.models.shard import Shard
 from erdfr_jax.shapes import Features, Images, Variables
 from erdfr_jax.training.parallel import pmapped, replicate, split
-
-Progress = Callable[[int], object]
 
 # Device memory for each pixel of a batch. ResNet-12, the hungriest, uses a fifth of it in float32.
 BYTES_A_PIXEL = 4096
@@ -37,35 +36,27 @@ def batch_size_for(network: Network, count: int) -> int:
     return jax.device_count() * (1 if count == 1 else size)
 
 
-def batches_of_features(
-    network: Network, variables: Variables, images: Images, rows: Sequence[int]
-) -> Iterator[tuple[Sequence[int], Features]]:
-    """The backbone's features of these rows of stored images, under the test transform."""
-    size = batch_size_for(network, len(images))
+def stream_features(
+    network: Network, variables: Variables, images: Iterable[np.ndarray], count: int
+) -> Iterator[Features]:
+    """The backbone's features of about `count` stored images, batch by batch."""
+    size, images = batch_size_for(network, count), iter(images)
+    batches = iter(lambda: list(itertools.islice(images, size)), [])
     if on_host := network.backbone.on_host:
         run, exact = on_host(variables), dataclasses.replace(network, precision="float32")
-        for some in (rows[start : start + size] for start in range(0, len(rows), size)):
-            yield some, run(exact.prepare(images[np.asarray(some)]))
+        yield from (run(exact.prepare(np.stack(batch))) for batch in batches)
         return
-    step = pmapped(features_step, network=network, size=size)
-    variables = replicate(variables) if len(rows) else variables
-    running: deque[tuple[Sequence[int], Array]] = deque()
-    for start in range(0, len(rows), size):
-        some = rows[start : start + size]
-        running.append(
-            (some, step(variables, None, np.asarray(images[split(np.resize(some, size))])))
-        )
+    step, variables = pmapped(features_step, network=network, size=size), replicate(variables)
+    running: deque[tuple[int, Array]] = deque()
+    for batch in itertools.chain(batches, [[]]):
+        if batch:
+            whole = np.stack(batch + batch[-1:] * (size - len(batch)))
+            running.append((len(batch), step(variables, None, split(whole))))
         # Results are fetched a few batches late, so the device never waits for the host.
-        while len(running) > (2 if start + size < len(rows) else 0):
-            done, features = running.popleft()
-            yield done, np.asarray(features)[: len(done)]
+        while len(running) > (2 if batch else 0):
+            used, features = running.popleft()
+            yield np.asarray(features)[:used]
 
 
-def features_of(
-    network: Network, variables: Variables, images: Images, progress: Progress = bool
-) -> Features:
-    parts = []
-    for rows, features in batches_of_features(network, variables, images, range(len(images))):
-        parts.append(features)
-        progress(len(rows))
-    return np.concatenate(parts)
+def features_of(network: Network, variables: Variables, images: Images) -> Features:
+    return np.concatenate(list(stream_features(network, variables, images, len(images))))

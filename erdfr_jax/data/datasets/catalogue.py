@@ -8,9 +8,9 @@ from erdfr_jax.data.datasets.cifar import read_cifar100
 from erdfr_jax.data.datasets.cub import read_cub200
 from erdfr_jax.data.datasets.digits import read_digits
 from erdfr_jax.data.datasets.download import store_of
+from erdfr_jax.data.datasets.folder import read_folder
 from erdfr_jax.data.datasets.mini_imagenet import read_mini_imagenet
 from erdfr_jax.data.datasets.tfds import read_tfds
-from erdfr_jax.data.folders import read_folder
 from erdfr_jax.data.images import Dataset
 
 

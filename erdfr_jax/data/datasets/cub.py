@@ -37,6 +37,6 @@ def read_cub200(store: Store, preprocessing: Preprocessing) -> Dataset:
             [root / "images" / paths[i] for i in ids],
             [label_of[classes[i]] for i in ids],
         )
-        return photo_split(files, labels, preprocessing, public=True)
+        return photo_split(files, labels, preprocessing)
 
     return Dataset(list(names.values()), split("1"), split("0"))

@@ -41,6 +41,6 @@ def read_mini_imagenet(data_dir: Path, preprocessing: Preprocessing) -> Dataset:
 
     def split(classes: dict[str, str]) -> Split:
         paths = [root / "images" / name for name in classes]
-        return photo_split(paths, [label_of[c] for c in classes.values()], preprocessing, True)
+        return photo_split(paths, [label_of[c] for c in classes.values()], preprocessing)
 
     return Dataset(list(label_of), split(train), split(test))
