@@ -9,15 +9,14 @@ import numpy as np
 
 from erdfr_jax.config.schema import Config
 from erdfr_jax.data.images import LabelledImages, place_in_class
-from erdfr_jax.losses import unit
 from erdfr_jax.methods.base_head import held_out_of_training
 from erdfr_jax.methods.interface import Learned, Method, Session
 from erdfr_jax.methods.statistics import class_means
 from erdfr_jax.models.classifier import Network
 from erdfr_jax.models.head import random_rows
 from erdfr_jax.shapes import Features, Images, Scores, Tree, Variables
-from erdfr_jax.training.base import base_stage
 from erdfr_jax.training.stage import Loop, Stage
+from erdfr_jax.vectors import unit
 
 
 @dataclass(frozen=True)
@@ -91,6 +90,8 @@ class Start:
 
 
 def plan_base(start: Start, data: LabelledImages, config: Config, runner: Runner) -> Stage:
+    from erdfr_jax.training.base import base_stage  # Optax is slow to import.
+
     network, rng = start.network, runner.rng(0)
     classes, width = data.labels.max() + 1, network.width // network.rotations
     rows = random_rows(classes * config.base.rotations, width, rng)

@@ -61,7 +61,7 @@ def test_results_and_curves(finished):
     assert found["sessions"][0]["novel_accuracy"] is None
     accuracies = [session["accuracy"] for session in found["sessions"]]
     assert found["average_accuracy"] == pytest.approx(np.mean(accuracies))
-    assert (found["settings"]["base.steps"], found["settings"]["precision"]) == (40, "float32")
+    assert (found["settings"]["base.steps"], found["settings"]["precision"][:7]) == (40, "float32")
     assert (found["versions"]["jax"], found["device"]["platform"]) == (jax.__version__, "cpu")
     curves = EventAccumulator(str(finished / "tensorboard")).Reload()
     assert len(curves.Scalars("base_0/loss")) == 40

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from scipy.special import log_softmax
 
 from erdfr_jax.config.schema import BaseConfig
-from erdfr_jax.losses import unit
 from erdfr_jax.methods import calibration, statistics
 from erdfr_jax.methods.base_head import (
     SCALES,
@@ -21,6 +20,7 @@ from erdfr_jax.methods.head_method import HeadState
 from erdfr_jax.methods.interface import Session
 from erdfr_jax.methods.prototypes import Prototypes
 from erdfr_jax.models.head import head_of
+from erdfr_jax.vectors import unit
 
 
 def normal(*shape, seed=0):

@@ -14,10 +14,10 @@ from safetensors.numpy import load_file, save_file
 import erdfr_jax
 from erdfr_jax.data.inputs import find_photos
 from erdfr_jax.data.photos import decode_all
-from erdfr_jax.losses import unit
 from erdfr_jax.models.layers import random_variables
 from erdfr_jax.models.torch_names import to_torch
 from erdfr_jax.training.embedding import features_of
+from erdfr_jax.vectors import unit
 
 SMALL = "--backbone=small", "--image_size=16", "--base.steps=5", "--base.batch_size=8"
 

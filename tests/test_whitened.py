@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from scipy.special import softmax
 from sklearn.datasets import load_digits
 
-from erdfr_jax.losses import unit
 from erdfr_jax.methods.interface import Session
 from erdfr_jax.methods.whitened import Whitened, as_head_state, moments_of, whitening_of
+from erdfr_jax.vectors import unit
 
 DIGITS, METHOD = load_digits(), Whitened(config_of("--method=whitened"))
 ORDER = np.random.default_rng(0).permutation(len(DIGITS.data))

@@ -157,7 +157,7 @@ def import_classifier(
         usual["stored_size"] = round(changes["size"] * margin)
     elif changes.get("squash"):
         usual["stored_size"] = usual["size"]
-    network = Network(found.backbone, preprocessing_from(usual | changes))
+    network = Network(found.backbone, preprocessing_from(usual | changes), precision="float32")
     if found.backbone.on_host:
         side = network.preprocessing.stored_size
         features = features_of(network, found.variables, np.zeros((1, side, side, 3), np.uint8))

@@ -28,7 +28,6 @@ from erdfr_jax.data.inputs import (
 )
 from erdfr_jax.data.photos import Photo, decode_all
 from erdfr_jax.errors import UserError, first_few, printable
-from erdfr_jax.losses import unit
 from erdfr_jax.methods.budgets import check_budgets
 from erdfr_jax.methods.catalogue import for_photos, successor
 from erdfr_jax.models.classifier import Network
@@ -38,6 +37,7 @@ from erdfr_jax.storage.model_folder import Model, event
 from erdfr_jax.storage.pretrained import backbone_named
 from erdfr_jax.storage.starting import pretrained_source, untrained_start
 from erdfr_jax.training.stage import run_stage
+from erdfr_jax.vectors import unit
 
 log = logging.getLogger(__name__)
 
@@ -155,7 +155,7 @@ def learn(
         raise UserError(f"The model knows {improved[0]!r}, and its method only adds new classes.")
     warn_of_unread(unread_flags(flags, config, method.reads))
     names, others = model.class_names + added, [] if unlabelled is None else find_photos(unlabelled)
-    network = dataclasses.replace(old.network, precision=config.precision)
+    network = dataclasses.replace(old.network, precision=config.precision or old.network.precision)
     check_budgets(config, method, network, trains_base=False)
     # The state is copied, since a user's method may change it in place.
     ready = Learner(network, old.variables, method, copy.deepcopy(state))

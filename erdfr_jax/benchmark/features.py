@@ -32,7 +32,7 @@ class FeatureCache:
         if on_disk and jax.process_count() == 1:
             backbone = network.backbone
             code = backbone.module if backbone.is_ours else code_digest(backbone.module)
-            device = jax.devices()[0].device_kind, jax.__version__, network.dtype.name
+            device = jax.devices()[0].device_kind, jax.__version__, network.arithmetic
             facts = __version__, code, network.preprocessing, network.rotations, device
             self.file = cache_folder() / "features" / digest((facts, weights))
             self.known.update(self.query("SELECT * FROM features", [()]))

@@ -5,8 +5,6 @@ import platform
 import statistics
 from importlib import metadata
 
-import numpy as np
-
 from erdfr_jax import __version__
 from erdfr_jax.benchmark.base_model import BaseSource
 from erdfr_jax.benchmark.devices import device_summary
@@ -26,7 +24,7 @@ def results_of(
 ) -> Results:
     accuracies, config = [session["accuracy"] for session in sessions], plan.config
     settings = plan.settings | {f"protocol.{name}": x for name, x in flatten(cut.settings).items()}
-    settings |= source.settings | {"precision": np.dtype(source.start.network.dtype).name}
+    settings |= source.settings | {"precision": source.start.network.arithmetic}
     settings["quick"] = config.quick or source.settings.get("quick", False)
     return {
         "format": FORMAT,

@@ -237,7 +237,9 @@ class Config:
         None, "Skip base training: a safetensors or .pth file, or an earlier run's workdir."
     )
     precision: Literal["float32", "bfloat16"] | None = setting(
-        None, "Of activations and products. Auto: bfloat16 on accelerators that have it."
+        None,
+        "Of activations and products. Auto: bfloat16 where the device has it; on a CPU, for wide "
+        "products only.",
     )
     data_dir: str = setting("data", "Folder of the datasets and index_list/.")
     download_dir: str | None = setting(

@@ -239,7 +239,13 @@ def read_image(source: Path | bytes, least: int) -> Image.Image:
 def pixels_of(
     source: Path | bytes | Image.Image, preprocessing: Preprocessing, profiles: bool
 ) -> np.ndarray:
-    least = max(2 * preprocessing.stored_size, 448)
+    side = preprocessing.stored_size
+    # A whole frame has no crop to keep sharp.
+    least = (
+        max(3 * side // 2, 336)
+        if preprocessing.squash and side == preprocessing.size
+        else max(2 * side, 448)
+    )
     with contextlib.ExitStack() as stack:
         if isinstance(source, Image.Image):
             with ONE_LARGE_IMAGE:  # Two threads may have been given the same image.

@@ -4,11 +4,10 @@ import bisect
 import functools
 
 import numpy as np
-from scipy.special import log_softmax
+import scipy
 
 from erdfr_jax.config.schema import BaseConfig
 from erdfr_jax.data.images import place_in_class
-from erdfr_jax.losses import unit
 from erdfr_jax.methods.statistics import (
     Scatter,
     Statistics,
@@ -17,6 +16,7 @@ from erdfr_jax.methods.statistics import (
     scatter_of,
 )
 from erdfr_jax.models.head import Head, head_of
+from erdfr_jax.vectors import unit
 
 MAX_HELD_OUT = 5000
 SCALES = np.geomspace(2, 128, 37)
@@ -38,7 +38,7 @@ def likeliest_scale(cosines: np.ndarray, labels: np.ndarray) -> tuple[float, flo
 
     @functools.cache
     def likelihood(scale: float) -> float:
-        logs = log_softmax(np.float32(scale) * cosines, axis=1)
+        logs = scipy.special.log_softmax(np.float32(scale) * cosines, axis=1)
         return (1 - doubt) * logs[np.arange(len(labels)), labels].sum() + doubt * logs.mean(1).sum()
 
     def falls_after(i: int) -> bool:

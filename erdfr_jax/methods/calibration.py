@@ -1,12 +1,12 @@
 """Weighs the later classes against the earlier ones, with no old image and no test image."""
 
 import numpy as np
-from scipy.special import expit, softmax
+import scipy
 
 from erdfr_jax.config.schema import Favour
-from erdfr_jax.losses import unit
 from erdfr_jax.methods.statistics import Statistics, sample
 from erdfr_jax.models.head import Head
+from erdfr_jax.vectors import softmax, unit
 
 SAMPLES = 4096
 # The next four are in deviations of the margins.
@@ -43,7 +43,7 @@ def margins(scores: np.ndarray, labels: np.ndarray, base_classes: int) -> np.nda
 
 def chances(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """For each sample, the chance that a photo like it is classified rightly."""
-    return softmax(SHARPNESS * logits, axis=1)[np.arange(len(labels)), labels]
+    return softmax(SHARPNESS * logits)[np.arange(len(labels)), labels]
 
 
 def closest_calls(base: np.ndarray) -> float:
@@ -79,8 +79,8 @@ def best_offset(
     deviation = max(later[:, 0].std(), base[:, 0].std(), 1e-6)
     moves = np.linspace(-4, 4, 321)
     base_leads, later_leads = ((side[:, :1] + start) / deviation + moves for side in (base, later))
-    old = np.mean(base[:, 1:] * expit(-base_leads / SAMPLE_SOFTNESS), 0)
-    new = np.mean(later[:, 1:] * expit((later_leads + HANDICAP) / SHOT_SOFTNESS), 0)
+    old = np.mean(base[:, 1:] * scipy.special.expit(-base_leads / SAMPLE_SOFTNESS), 0)
+    new = np.mean(later[:, 1:] * scipy.special.expit((later_leads + HANDICAP) / SHOT_SOFTNESS), 0)
     old *= (old / max(old[0], 1e-9)) ** (PESSIMISM - 1)
     if favour == "overall":
         goal = base_share * old + (1 - base_share) * new

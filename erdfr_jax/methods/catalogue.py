@@ -1,35 +1,31 @@
 """The methods, by what `--method` takes."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+import pkgutil
+from collections.abc import Mapping
 
 from erdfr_jax.config import fields
 from erdfr_jax.config.schema import Config
 from erdfr_jax.errors import UserError, one_line
-from erdfr_jax.methods import baselines
-from erdfr_jax.methods.erdfr import Erdfr
-from erdfr_jax.methods.fecam import Fecam
-from erdfr_jax.methods.frozen_replay import FrozenReplay
 from erdfr_jax.methods.head_method import HeadMethod
 from erdfr_jax.methods.imported import Imported
 from erdfr_jax.methods.interface import BuiltIn, Method
-from erdfr_jax.methods.prototypes import Prototypes
-from erdfr_jax.methods.ranpac import Ranpac
-from erdfr_jax.methods.teen import Teen
 from erdfr_jax.methods.whitened import Whitened, as_head_state
 from erdfr_jax.shapes import Tree
 from erdfr_jax.system.user_code import load_named
 
-METHODS: dict[str, Callable[[Config], Method]] = {
-    "erdfr": lambda config: (FrozenReplay if config.incremental.frozen else Erdfr)(config),
-    "prototypes": Prototypes,
-    "calibrated": baselines.calibrated_prototypes,
-    "finetune": baselines.finetuning,
-    "real_replay": baselines.real_replay,
-    "whitened": Whitened,
-    "teen": Teen,
-    "fecam": Fecam,
-    "ranpac": Ranpac,
+# Each makes a method from a `Config`. They are imported when asked for: training code is slow to
+# import.
+METHODS = {
+    "erdfr": "frozen_replay:erdfr",
+    "prototypes": "prototypes:Prototypes",
+    "calibrated": "baselines:calibrated_prototypes",
+    "finetune": "baselines:finetuning",
+    "real_replay": "baselines:real_replay",
+    "whitened": "whitened:Whitened",
+    "teen": "teen:Teen",
+    "fecam": "fecam:Fecam",
+    "ranpac": "ranpac:Ranpac",
 }
 
 
@@ -38,7 +34,7 @@ def method_for(config: Config, flags: Mapping[str, object]) -> Method:
     given = flags.get("method", config.method)
     if isinstance(given, str):
         if given in METHODS:
-            return METHODS[given](config)
+            return pkgutil.resolve_name(f"erdfr_jax.methods.{METHODS[given]}")(config)
         given = load_named(given)
     if isinstance(given, type) and issubclass(given, Method):
         try:

@@ -10,9 +10,9 @@ from typing import Annotated, NamedTuple
 
 import numpy as np
 
-from erdfr_jax.losses import library_of, unit
 from erdfr_jax.methods.interface import BuiltIn, Session
 from erdfr_jax.shapes import Features, Scores
+from erdfr_jax.vectors import library_of, unit
 
 
 class Gaussian(NamedTuple):

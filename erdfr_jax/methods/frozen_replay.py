@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
+from erdfr_jax.config.schema import Config
 from erdfr_jax.methods import calibration
 from erdfr_jax.methods import episode as episodes
 from erdfr_jax.methods.erdfr import Erdfr
@@ -89,3 +90,8 @@ class FrozenReplay(Erdfr):
             kept = {f"incremental.{name}" for name in ("steps", "rows", "scale", "mirror")}
             flags = {flag for flag in flags if flag in kept or "incremental." not in flag}
         return tuple(flags)
+
+
+def erdfr(config: Config) -> Erdfr:
+    """`--method=erdfr` is the published method where the backbone moves, and ours where not."""
+    return (FrozenReplay if config.incremental.frozen else Erdfr)(config)

@@ -9,10 +9,10 @@ and flowers; docs/photos.md has their measured effect.
 from typing import Annotated, NamedTuple
 
 import numpy as np
-from scipy.special import logsumexp, softmax
+import scipy
 
-from erdfr_jax.losses import unit
 from erdfr_jax.shapes import Features, Labels
+from erdfr_jax.vectors import softmax, unit
 
 # The share of the old rows that a new one copies.
 COPIED = 0.75
@@ -57,7 +57,7 @@ class Tally(NamedTuple):
             features,
             np.square(features).sum(1),
             logits.max(1) - logits.mean(1),
-            softmax(logits, 1),
+            softmax(logits),
         )
         sums = [np.pad(part, [(0, more), (0, 0)][: part.ndim]) for part in self]
         for total, value in zip(sums, values, strict=True):
@@ -84,7 +84,7 @@ def guarded_rows(source: Linear, tally: Tally) -> Linear:
     towards = centres + SHARPENING * (sharp - centres) - BRIGHTNESS * centres.mean(1, keepdims=True)
     rivals = 1 - 1 / count
     if rivals:
-        others = softmax(10 * centres @ centres.T - 100 * np.eye(count, dtype=np.float32), 1)
+        others = softmax(10 * centres @ centres.T - 100 * np.eye(count, dtype=np.float32))
         towards -= SHARED * rivals * others @ centres
     # Shots are closer to their own mean than unseen photos are, and the more so the fewer they are.
     spread = (counts * (1 - squares) + USUAL_SPREAD) / counts
@@ -114,8 +114,6 @@ def refined(
 
     `counts` and `means` have the old classes first. The rows move only along the class means.
     """
-    from scipy.optimize import minimize
-
     rng, known, first = np.random.default_rng(0), np.flatnonzero(counts), len(old.rows)
     freedom = max(counts.sum() - len(known), 1)
     centre = means[known].mean(0)
@@ -142,7 +140,7 @@ def refined(
     def loss(flat: np.ndarray) -> tuple[float, np.ndarray]:
         moves = flat.reshape(-1, len(new.rows)).astype(np.float32)
         logits = start / scale + np.pad(inputs @ moves, [(0, 0), (1, 0)])
-        logs = logits - logsumexp(logits, 1, keepdims=True)
+        logs = logits - scipy.special.logsumexp(logits, 1, keepdims=True)
         errors, own = np.exp(logs), (np.arange(len(logs)), targets)
         errors[own] -= 1
         gradient = inputs.T @ (errors * weights[:, None])[:, 1:] + RIDGE / len(new.rows) * moves
@@ -150,7 +148,9 @@ def refined(
         return value, gradient.reshape(-1).astype(float)
 
     zeros = np.zeros(inputs.shape[1] * len(new.rows))
-    found = minimize(loss, zeros, jac=True, method="L-BFGS-B", options={"maxiter": 30})
+    found = scipy.optimize.minimize(
+        loss, zeros, jac=True, method="L-BFGS-B", options={"maxiter": 30}
+    )
     # Old classes that have no photo are protected by the rows as they were, and by nothing else.
     moves = np.mean(counts[:first] > 0) ** 2 * scale * found.x.reshape(-1, len(new.rows))
     rows = moves[:-1].T @ axes / deviation

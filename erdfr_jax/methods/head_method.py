@@ -3,16 +3,16 @@
 from dataclasses import dataclass
 
 import numpy as np
+import scipy
 from flax import struct
-from scipy.special import entr, softmax
 
-from erdfr_jax.losses import library_of, unit
 from erdfr_jax.methods.base_head import fit_base_head
 from erdfr_jax.methods.calibration import with_offset
 from erdfr_jax.methods.interface import BuiltIn, Pool, Session
 from erdfr_jax.methods.statistics import Statistics, familiar_rows, statistics_from_rows
 from erdfr_jax.models.head import Head
 from erdfr_jax.shapes import Arrays, Features, Scores, Tensor
+from erdfr_jax.vectors import library_of, softmax, unit
 
 
 class HeadState(struct.PyTreeNode):
@@ -28,7 +28,7 @@ class HeadState(struct.PyTreeNode):
 def relabelled(head: Head, embeddings: Features, images: np.ndarray | None = None) -> Pool:
     """A pool under the labels that the old model gives it."""
     logits = head.live_logits(embeddings)
-    return Pool(embeddings, logits.argmax(1), entr(softmax(logits, 1)).sum(1), images)
+    return Pool(embeddings, logits.argmax(1), scipy.special.entr(softmax(logits)).sum(1), images)
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,13 @@ import numpy as np
 
 from erdfr_jax.config.schema import Config
 from erdfr_jax.errors import UserError
-from erdfr_jax.losses import unit
 from erdfr_jax.methods.guarded_rows import Linear, Tally, empty_tally, guarded_rows, refined
 from erdfr_jax.methods.interface import BuiltIn, Learned, Session
 from erdfr_jax.methods.left_out import FOLDS, left_out_predictions
 from erdfr_jax.methods.statistics import class_sums
 from erdfr_jax.models.head import padded
 from erdfr_jax.shapes import Arrays, Features, Labels, Scores
+from erdfr_jax.vectors import unit
 
 # How far a known class's row may move towards the row that its new photos would get.
 BLENDS = (0, 0.1, 0.2, 0.3, 0.4, 0.5)

@@ -11,11 +11,11 @@ from erdfr_jax.config.fields import flatten
 from erdfr_jax.config.schema import Config
 from erdfr_jax.data.images import LabelledImages
 from erdfr_jax.errors import UserError
-from erdfr_jax.losses import library_of
 from erdfr_jax.models.classifier import Network
 from erdfr_jax.shapes import Arrays, Features, Images, Labels, Scores, Tensor, Tree, Variables
 from erdfr_jax.system.user_code import label_of
 from erdfr_jax.training.stage import Loop
+from erdfr_jax.vectors import library_of
 
 State = TypeVar("State")
 

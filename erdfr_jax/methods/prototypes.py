@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from erdfr_jax.losses import unit
 from erdfr_jax.methods.calibration import with_new_rivals
 from erdfr_jax.methods.head_method import HeadMethod, HeadState
 from erdfr_jax.methods.interface import Session
 from erdfr_jax.methods.statistics import class_sums
 from erdfr_jax.models.head import padded
+from erdfr_jax.vectors import unit
 
 
 def earlier_counts(state: HeadState, classes: np.ndarray) -> np.ndarray:

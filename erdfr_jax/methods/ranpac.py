@@ -9,9 +9,9 @@ from typing import Annotated, NamedTuple
 import numpy as np
 from scipy.linalg import cho_factor, cho_solve
 
-from erdfr_jax.losses import library_of
 from erdfr_jax.methods.interface import BuiltIn, Session
 from erdfr_jax.shapes import Features, Scores
+from erdfr_jax.vectors import library_of
 
 PAPERS_WIDTH, WIDENING = 10_000, 16
 # Ridges to try, over the mean of the Gram matrix's diagonal. Below these, float32 is singular.

@@ -5,9 +5,9 @@ from typing import Annotated, NamedTuple, Self
 import numpy as np
 from flax import struct
 
-from erdfr_jax.losses import unit
 from erdfr_jax.models.head import Head, padded
 from erdfr_jax.shapes import Scalar, Tensor
+from erdfr_jax.vectors import unit
 
 QUANTILES = np.linspace(0, 1, 129)[1::2]
 # For classes whose images were never seen: the cosine of an embedding to its head row, and how
@@ -38,10 +38,11 @@ class Statistics(struct.PyTreeNode):
 
 
 def class_sums(vectors: np.ndarray, labels: np.ndarray, classes: int) -> np.ndarray:
-    from scipy.sparse import csr_array
-
-    ones, rows = np.ones(len(labels), np.float32), np.arange(len(labels))
-    return csr_array((ones, (labels, rows)), (classes, len(labels))) @ vectors
+    order = np.argsort(labels, kind="stable")
+    present, starts = np.unique(labels[order], return_index=True)
+    sums = np.zeros((classes, vectors.shape[1]), vectors.dtype)
+    sums[present] = np.add.reduceat(vectors[order], starts) if len(labels) else 0
+    return sums
 
 
 def class_means(vectors: np.ndarray, labels: np.ndarray) -> np.ndarray:

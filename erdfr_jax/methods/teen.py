@@ -7,11 +7,10 @@ Calibration", NeurIPS 2023.
 from typing import Annotated, NamedTuple
 
 import numpy as np
-from scipy.special import softmax
 
-from erdfr_jax.losses import unit
 from erdfr_jax.methods.interface import BuiltIn, Session
 from erdfr_jax.shapes import Features, Scores
+from erdfr_jax.vectors import softmax, unit
 
 SCALE = 16
 
@@ -36,7 +35,7 @@ class Teen(BuiltIn[TeenState]):
             state.prototypes[: state.base_classes],
             prototypes_of(session),
         )
-        pull = unit(softmax(settings.temperature * new @ base.T, 1) @ base)
+        pull = unit(softmax(settings.temperature * new @ base.T) @ base)
         calibrated = unit((1 - settings.shift) * new + settings.shift * pull)
         return state._replace(prototypes=np.concatenate([state.prototypes, calibrated]))
 

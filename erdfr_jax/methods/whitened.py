@@ -8,7 +8,6 @@ from typing import Annotated, NamedTuple
 
 import numpy as np
 
-from erdfr_jax.losses import library_of, unit
 from erdfr_jax.methods.guarded_rows import Linear
 from erdfr_jax.methods.head_method import HeadState
 from erdfr_jax.methods.interface import BuiltIn, Learned, Session
@@ -16,6 +15,7 @@ from erdfr_jax.methods.left_out import left_out_predictions
 from erdfr_jax.methods.statistics import QUANTILES, Statistics, class_sums, familiar_rows
 from erdfr_jax.models.head import head_of, padded
 from erdfr_jax.shapes import Arrays, Features, Labels, Scores
+from erdfr_jax.vectors import library_of, unit
 
 # The covariance is shrunk by this, times its dimensions over its degrees of freedom.
 SHRINKAGE = 1.5

@@ -1,5 +1,6 @@
 """A backbone at work: the way from stored pixels to features, and on to a head."""
 
+import dataclasses
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
@@ -10,12 +11,12 @@ from flax import struct
 from jax import Array
 
 from erdfr_jax.config.preprocessing import Preprocessing
-from erdfr_jax.losses import unit
 from erdfr_jax.models.backbone import Backbone, layout
-from erdfr_jax.models.device import has_bfloat16
+from erdfr_jax.models.device import cpu_has_bfloat16, has_bfloat16
 from erdfr_jax.models.head import Head
 from erdfr_jax.models.layers import INFERENCE, Mode
 from erdfr_jax.shapes import Variables
+from erdfr_jax.vectors import unit
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,15 @@ class Network:
     @property
     def dtype(self) -> np.dtype:
         return jnp.dtype(self.precision or ("bfloat16" if has_bfloat16() else "float32"))
+
+    @property
+    def mixed(self) -> bool:
+        """Whether wide products round their operands to bfloat16, while all else is float32."""
+        return self.precision is None and jax.default_backend() == "cpu" and cpu_has_bfloat16()
+
+    @property
+    def arithmetic(self) -> str:
+        return "float32, bfloat16 products" if self.mixed else self.dtype.name
 
     def products(self) -> AbstractContextManager[object]:
         """Products traced in here, and their gradients, are as precise as `dtype`.
@@ -79,7 +89,9 @@ class Network:
         if self.rotations > 1:
             inputs = jnp.stack(rotated(inputs, self.rotations), 1).reshape(-1, *inputs.shape[1:])
         with self.products():
-            features, recorded = self.backbone.apply(variables, inputs, mode)
+            features, recorded = self.backbone.apply(
+                variables, inputs, dataclasses.replace(mode, mixed=self.mixed)
+            )
         return unit(features).reshape(count, -1) if self.rotations > 1 else features, recorded
 
 

@@ -7,8 +7,8 @@ import numpy as np
 from flax import struct
 from jax import Array
 
-from erdfr_jax.losses import library_of, mask_logits, unit
 from erdfr_jax.shapes import Features, Scalar, Scores, Tensor
+from erdfr_jax.vectors import library_of, mask_logits, unit
 
 BLOCK = 32
 

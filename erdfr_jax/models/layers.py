@@ -11,6 +11,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax import Array, lax
 
 from erdfr_jax.models.convolution import convolve, upsample_convolve
+from erdfr_jax.models.products import WIDE, mixed_convolve
 from erdfr_jax.models.shard import Shard
 from erdfr_jax.shapes import Variables
 
@@ -26,6 +27,8 @@ class Mode:
     shard: Shard | None = None
     train: bool = False
     key: Array | None = None  # For dropout, in backbones that have it.
+    mixed: bool = False  # Whether wide products may round their operands to bfloat16.
+    frozen: bool = False  # Whether no gradient will be taken. Only then do convolutions round.
 
 
 INFERENCE = Mode()
@@ -44,13 +47,15 @@ class Conv(nn.Module):
     upsample: bool = False
 
     @nn.compact
-    def __call__(self, x: Array, gain: Array | None = None) -> Array:
+    def __call__(self, x: Array, gain: Array | None = None, mixed: bool = False) -> Array:
         shape = (self.size, self.size, x.shape[-1], self.features)
         kernel = self.param("kernel", KAIMING, shape)
         if gain is not None:
-            kernel *= per_channel(gain, kernel)
+            kernel = kernel * jnp.broadcast_to(gain, kernel.shape)
         if self.upsample:
             y = upsample_convolve(x, kernel)
+        elif mixed:
+            y = mixed_convolve(x, kernel, self.stride)
         else:
             y = convolve(x, kernel, self.stride, self.size // 2)
         if self.use_bias:
@@ -100,11 +105,12 @@ class BatchNorm(nn.Module):
 def conv_norm(x: Array, conv: Conv, norm_name: str, mode: Mode) -> Array:
     """A convolution and its batch norm, which at inference is folded into the kernel."""
     norm = BatchNorm(conv.features, name=norm_name)
+    mixed = mode.mixed and mode.frozen and x.shape[-1] >= WIDE
     # Folding rescales the kernel instead of the output, which pays only on large maps.
     if mode.shard or x.shape[1] * x.shape[2] < 2 * x.shape[3]:
-        return norm(conv(x), mode)
+        return norm(conv(x, mixed=mixed), mode)
     gain, shift = norm.gain_and_shift(norm.mean.value, norm.var.value)
-    y = conv(x, gain)
+    y = conv(x, gain, mixed)
     return y + per_channel(shift, y)
 
 

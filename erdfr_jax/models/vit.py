@@ -3,18 +3,21 @@
 Reference: Dosovitskiy et al., "An Image is Worth 16x16 Words", ICLR 2021.
 """
 
+import functools
 import math
 from collections.abc import Mapping
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from erdfr_jax.config.preprocessing import Preprocessing
 from erdfr_jax.models.backbone import Backbone
 from erdfr_jax.models.layers import Mode, per_channel
-from erdfr_jax.shapes import Arrays
+from erdfr_jax.models.products import mixed_matmul, quick_gelu
+from erdfr_jax.shapes import Arrays, Tree
 
 HEAD_WIDTH = 64
 
@@ -60,19 +63,36 @@ class LayerScale(nn.Module):
         return x * per_channel(self.param("lambda1", nn.initializers.ones, x.shape[-1:]), x)
 
 
+class Dense(nn.Module):
+    """Gives its kernel and bias, to be multiplied in the precision at hand."""
+
+    features: int
+
+    @nn.compact
+    def __call__(self, width: int) -> tuple[Array, Array]:
+        kernel = self.param("kernel", nn.initializers.lecun_normal(), (width, self.features))
+        return kernel, self.param("bias", nn.initializers.zeros, (self.features,))
+
+
 class Layer(nn.Module):
     heads: int
     hidden: int
     layer_scale: bool
     epsilon: float
     class_token_only: bool
+    mixed: bool
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
         batch, _, width = x.shape
+        matmul, half = (mixed_matmul, jnp.bfloat16) if self.mixed else (jnp.matmul, x.dtype)
 
         def dense(name: str, inputs: Array, features: int = width) -> Array:
-            return nn.Dense(features, dtype=x.dtype, name=name)(inputs)
+            kernel, bias = Dense(features, name=name)(inputs.shape[-1])
+            y = matmul(
+                inputs.reshape(-1, len(kernel)), kernel if self.mixed else kernel.astype(half)
+            )
+            return (y + per_channel(bias, y)).reshape(batch, -1, features)
 
         def heads(name: str, inputs: Array) -> Array:
             projected = dense(f"attention.attention.{name}", inputs)
@@ -85,13 +105,32 @@ class Layer(nn.Module):
         keys, values = heads("key", y), heads("value", y)
         if self.class_token_only:
             x, y = x[:, :1], y[:, :1]
-        affinity = (heads("query", y) * (width // self.heads) ** -0.5) @ keys.swapaxes(2, 3)
-        attention = nn.softmax(affinity.astype(jnp.float32)).astype(x.dtype)
-        y = (attention @ values).swapaxes(1, 2).reshape(x.shape)
+        affinity = (
+            matmul(heads("query", y), keys.mT).astype(jnp.float32) * (width // self.heads) ** -0.5
+        )
+        # A softmax whose division comes after the product, where there is less to divide.
+        weights = jnp.exp(affinity - lax.stop_gradient(affinity.max(-1, keepdims=True))).astype(
+            half
+        )
+        y = matmul(weights, values) / weights.sum(-1, keepdims=True, dtype=jnp.float32)
+        y = y.astype(x.dtype).swapaxes(1, 2).reshape(x.shape)
         x += scaled("layer_scale1", dense("attention.output.dense", y))
-        y = nn.LayerNorm(self.epsilon, dtype=x.dtype, name="norm2")(x)
-        y = dense("mlp.fc2", nn.gelu(dense("mlp.fc1", y, self.hidden), approximate=False))
-        return x + scaled("layer_scale2", y)
+        y = dense(
+            "mlp.fc1", nn.LayerNorm(self.epsilon, dtype=x.dtype, name="norm2")(x), self.hidden
+        )
+        y = quick_gelu(y) if self.mixed else nn.gelu(y, approximate=False)
+        return x + scaled("layer_scale2", dense("mlp.fc2", y))
+
+
+# Equal layers are traced once, which saves half a second of every command.
+@functools.partial(jax.jit, static_argnums=(0, 2))
+def layer_params(layer: Layer, key: Array, width: int) -> Tree:
+    return layer.init(key, jnp.zeros((1, 2, width)))["params"]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def apply_layer(layer: Layer, params: Tree, x: Array) -> Tree:
+    return layer.apply({"params": params}, x)
 
 
 class ViT(nn.Module):
@@ -116,7 +155,12 @@ class ViT(nn.Module):
         sizes = self.heads or self.width // HEAD_WIDTH, self.hidden or 4 * self.width
         for i in range(self.depth):
             last, name = i == self.depth - 1, f"encoder.layer.{i}"
-            x = Layer(*sizes, self.layer_scale, self.epsilon, last, name=name)(x)
+            layer = Layer(*sizes, self.layer_scale, self.epsilon, last, mode.mixed, parent=None)
+            if self.is_initializing():
+                self.put_variable(
+                    "params", name, layer_params(layer, self.make_rng("params"), self.width)
+                )
+            x = apply_layer(layer, self.get_variable("params", name), x)
         return nn.LayerNorm(self.epsilon, name="layernorm")(x[:, 0].astype(jnp.float32))
 
 

@@ -61,9 +61,15 @@ def hub_error(repository: str, error: Exception) -> UserError:
 
 
 def hub_weights(repository: str) -> list[Path]:
-    import huggingface_hub
+    import huggingface_hub.constants
 
     revision = REVISIONS.get(repository)
+    # By the cache's documented layout, which spares the import of the hub's client.
+    folder = Path(
+        huggingface_hub.constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}"
+    )
+    if (pinned := folder / "snapshots" / str(revision) / WEIGHT_FILES[0]).is_file():
+        return [pinned]
     found = [
         name
         for name in WEIGHT_FILES

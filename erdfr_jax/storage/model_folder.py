@@ -59,6 +59,7 @@ class Description(msgspec.Struct):
     # Since format 2.
     architecture: dict[str, int | float | bool] = {}
     method: dict[str, int | float | bool | str | None] = {}
+    precision: Literal["float32", "bfloat16"] | None = "float32"
     state: Any = None
     seal: str = ""  # The digest of the fields that nobody may edit.
 
@@ -91,6 +92,7 @@ class Model:
             *(network.rotations, checksum(arrays), list(self.class_names), list(self.history)),  # type: ignore[arg-type]
             architecture={name: getattr(network.backbone.module, name) for name in sizes},
             method=learner.method.flags(),  # type: ignore[arg-type]
+            precision=network.precision,  # type: ignore[arg-type]
             state=outline,
         )
         fields = msgspec.structs.asdict(saved) | {"seal": saved.sealed()}
@@ -165,7 +167,9 @@ def load(folder: PathLike, *, method: object = None, backbone: object = None) ->
         if saved.format != 1 and saved.seal != saved.sealed():
             raise ValueError("only its names and preprocessing may be edited")
         preprocessing = preprocessing_from(saved.preprocessing, f" in {root / DESCRIPTION}")
-        network = Network(backbone_of(saved, backbone, root), preprocessing, saved.turns)
+        network = Network(
+            backbone_of(saved, backbone, root), preprocessing, saved.turns, saved.precision
+        )
         arrays, names = arrays_of(root, saved.checksum), tuple(saved.class_names)
         if saved.format == 1:
             own = method_of({"method": "erdfr" if fields["cosine"] else "imported"}, None, root)

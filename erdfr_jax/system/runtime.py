@@ -52,7 +52,7 @@ def set_up_jax() -> None:
 
     flags = os.environ.get("XLA_FLAGS", "")
     if CPU_FLAG not in flags and jax.__version__.startswith(TRIED_ON):
-        os.environ["XLA_FLAGS"] = f"{flags} {CPU_FLAG}=individual_dot".strip()
+        os.environ["XLA_FLAGS"] = f"{flags} {CPU_FLAG}=individual_dot,reduce".strip()
     if not jax.config.values["jax_compilation_cache_dir"]:
         programs = cache_folder() / "programs"
         jax.config.update("jax_compilation_cache_dir", str(programs))

@@ -10,9 +10,12 @@ import numpy as np
 from jax import Array
 
 from erdfr_jax.models.classifier import Network
-from erdfr_jax.models.device import device_memory
+from erdfr_jax.models.device import cores, device_memory
+from erdfr_jax.models.layers import Mode
+from erdfr_jax.models.products import WIDE
 from erdfr_jax.models.shard import Shard
 from erdfr_jax.shapes import Features, Images, Variables
+from erdfr_jax.system.threads import read_ahead
 from erdfr_jax.training.parallel import pmapped, replicate, split
 
 # Device memory for each pixel of a batch. ResNet-12, the hungriest, uses a fifth of it in float32.
@@ -22,18 +25,40 @@ BYTES_A_PIXEL = 4096
 def features_step(
     variables: Variables, _: None, images: Array, *, axis: str, network: Network, size: int
 ) -> Array:
-    return Shard(size, axis).gather(network.apply(variables, network.prepare(images))[0])
+    return Shard(size, axis).gather(
+        network.apply(variables, network.prepare(images), Mode(frozen=True))[0]
+    )
 
 
 def batch_size_for(network: Network, count: int) -> int:
     """A CPU is fastest on batches that fit its cache, and an accelerator on large ones."""
     on_cpu = jax.default_backend() == "cpu"
     pixels = network.preprocessing.size**2 * network.rotations
-    budget = 2**18 if on_cpu else 2**23
+    budget = 2**17 * min(max(cores() / 2, 1), 8) if on_cpu else 2**23
     if memory := device_memory():
         budget = min(budget, memory // BYTES_A_PIXEL)
-    size = int(np.clip(budget // pixels, 4, 64 if on_cpu else 1024))
+    size = int(np.clip(budget // pixels, 2, 64 if on_cpu else 1024))
     return jax.device_count() * (1 if count == 1 else size)
+
+
+LAST_PLACED: deque[tuple[Variables, bool, Variables]] = deque(maxlen=2)
+
+
+def placed(network: Network, variables: Variables) -> Variables:
+    """On the device, and rounded if the products would round them. Kept for the next call."""
+    rounds = network.mixed and network.backbone.is_ours
+    for known, is_rounded, ready in list(LAST_PLACED):
+        if known is variables and is_rounded == rounds:
+            return ready
+
+    def rounded(path: tuple, array: np.ndarray) -> np.ndarray:
+        is_wide = rounds and path[-1].key == "kernel" and array.shape[-2] >= WIDE
+        return np.asarray(array).astype(jax.numpy.bfloat16) if is_wide else array
+
+    LAST_PLACED.append(
+        (variables, rounds, ready := replicate(jax.tree.map_with_path(rounded, variables)))
+    )
+    return ready
 
 
 def stream_features(
@@ -46,16 +71,23 @@ def stream_features(
         run, exact = on_host(variables), dataclasses.replace(network, precision="float32")
         yield from (run(exact.prepare(np.stack(batch))) for batch in batches)
         return
-    step, variables = pmapped(features_step, network=network, size=size), replicate(variables)
-    running: deque[tuple[int, Array]] = deque()
-    for batch in itertools.chain(batches, [[]]):
-        if batch:
-            whole = np.stack(batch + batch[-1:] * (size - len(batch)))
-            running.append((len(batch), step(variables, None, split(whole))))
+    step, variables = pmapped(features_step, network=network, size=size), placed(network, variables)
+
+    def started(batch: list[np.ndarray]) -> tuple[Array, int]:
+        whole = np.stack(batch + batch[-1:] * (size - len(batch)))
+        return step(variables, None, split(whole)), len(batch)
+
+    def fetched(running: tuple[Array, int]) -> Features:
+        return np.asarray(running[0])[: running[1]]
+
+    if jax.default_backend() == "cpu" and jax.device_count() == 1 and cores() > 1:
+        # Two batches at a time keep the cores busy through each one's small operations. The first
+        # goes alone, so that the program compiles once.
+        yield from map(fetched, map(started, itertools.islice(batches, 1)))
+        yield from read_ahead(lambda batch: fetched(started(batch)), batches, workers=2, depth=3)
+    else:
         # Results are fetched a few batches late, so the device never waits for the host.
-        while len(running) > (2 if batch else 0):
-            used, features = running.popleft()
-            yield np.asarray(features)[:used]
+        yield from read_ahead(fetched, map(started, batches), workers=1, depth=2)
 
 
 def features_of(network: Network, variables: Variables, images: Images) -> Features:
