@@ -1,15 +1,15 @@
 """Times every step and command on made-up images, and checks how time and memory scale.
 
-python experiments/speed.py --output=experiments/results/speed/cpu.json
+python experiments/speed.py --output=experiments/results/speed.json
 """
 
 import argparse
 import json
-import os
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -56,11 +56,20 @@ def commands(scratch: Path) -> Rows:
         "--help": ["--help"],
         "a bad flag": ["run", "--sead=1"],
         "run, digits": ["run", "--workdir={}/run"],
-        "report": ["report", "{}/run", "--output={}/report"],
+        "sweep, 12 closed-form runs": [
+            "run",
+            "--base_weights={}/run",
+            "--methods=teen,fecam,ranpac",
+            "--draws=0,1,2,3",
+            "--workdir={}/sweep",
+        ],
+        "report, 12 runs": ["report", "{}/sweep", "--output={}/report"],
         "train, 100 photos": ["train", old, "--output={}/a"],
         "learn, 25 photos": ["learn", "{}/a", new, "--output={}/b"],
         "predict, 1 photo": ["predict", "{}/b", old / "0/0.jpg"],
-        "evaluate, 100 photos": ["evaluate", "{}/b", old],
+        "forget": ["forget", "{}/b", "0", "--output={}/e"],
+        "merge": ["merge", "{}/b", "{}/e", "--output={}/f"],
+        "export, ONNX": ["export", "{}/b", "--output={}/b.onnx"],
         "export, StableHLO": ["export", "{}/b", "--output={}/b.stablehlo"],
         "import, ResNet-18": ["import", "timm/resnet18.tv_in1k", "--output={}/c"],
         "learn, imported": ["learn", "{}/c", new, "--output={}/d"],
@@ -74,6 +83,26 @@ def commands(scratch: Path) -> Rows:
         yield row
 
 
+def many_classes(scratch: Path) -> Rows:
+    """`learn` with two small photos of each new class, on ResNet-18's features of 64 px."""
+    rng, model = np.random.default_rng(0), scratch / "few"
+    timed(
+        "train",
+        write_photos(scratch / "two", range(2), 3),
+        "--backbone=resnet18",
+        "--image_size=64",
+        f"--output={model}",
+    )
+    for classes in (2, 200, 2000):
+        for i in range(2 * classes):
+            (folder := scratch / f"many{classes}/new{i // 2}").mkdir(parents=True, exist_ok=True)
+            Image.fromarray(rng.integers(0, 256, (64, 64, 3), np.uint8)).save(folder / f"{i}.png")
+        yield {
+            "new classes": classes,
+            **timed("learn", model, folder.parent, f"--output={model}{classes}").summary,
+        }
+
+
 def scaling(scratch: Path) -> Rows:
     """Whole runs of the small backbone at 32 px: 200 base steps, then one session."""
     flags = ["--flagfile=digits.flags", "--dataset=cifar100", "--generator.space=features"]
@@ -83,8 +112,8 @@ def scaling(scratch: Path) -> Rows:
         "--protocol.ways=5",
         "--protocol.sessions=1",
     ]
-    cases = [(20, 250, False), (20, 250, False), (200, 250, False), (20, 2500, False)]
-    for number, (classes, per_class, stream) in enumerate([*cases, (200, 2500, True)]):
+    cases = [(20, 250, False), (20, 250, False), (200, 250, False), (200, 1000, True)]
+    for number, (classes, per_class, stream) in enumerate(cases):
         root = write_cifar_layout(scratch / f"data{number}", classes + 5, per_class)
         own = f"--data_dir={root}", f"--workdir={root}/run", f"--protocol.base_classes={classes}"
         timing = timed("run", *flags, *own, f"--stream={stream}", cache=scratch / "cache")
@@ -96,11 +125,15 @@ def scaling(scratch: Path) -> Rows:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, required=True)
-    output = parser.parse_args().output
-    # In a process of its own, which gives the device back before the commands need it.
-    steps = [sys.executable, str(Path(__file__).with_name("speed_steps.py"))]
-    found = json.loads(subprocess.run(steps, stdout=subprocess.PIPE, check=True).stdout)
-    found["device"]["cores"] = os.cpu_count()
+    parser.add_argument("--commands_only", action="store_true")
+    arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        found |= {"commands": list(commands(Path(folder))), "scaling": list(scaling(Path(folder)))}
-    write_json(output, found)
+        found = {"jax": metadata.version("jax"), "commands": list(commands(Path(folder)))}
+        if not arguments.commands_only:
+            steps = [sys.executable, str(Path(__file__).with_name("speed_steps.py"))]
+            found |= json.loads(subprocess.run(steps, stdout=subprocess.PIPE, check=True).stdout)
+            found |= {
+                "classes": list(many_classes(Path(folder))),
+                "scaling": list(scaling(Path(folder))),
+            }
+    write_json(arguments.output, found)

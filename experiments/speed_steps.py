@@ -1,7 +1,9 @@
 """Times each compiled step beside its floor, and prints JSON. `speed.py` runs this."""
 
 import json
+import math
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -82,6 +84,10 @@ def measure(stage: Call, limits: tuple[float, float]) -> dict[str, float]:
 if __name__ == "__main__":
     set_up_jax()
     jax.config.update("jax_enable_compilation_cache", False)
+    if sys.argv[1:] == ["round"]:
+        call = next(x for x in calls_of(config_of("cifar100_paper")) if x.name == "generator")
+        print(measure(call, (math.inf, math.inf))["run_ms"] / 1e3)
+        sys.exit()
     limits = machine_limits()
     steps = [
         {"step": call.name, "pixels": BY_DATASET[config.dataset].size, "batch": call.batch}

@@ -170,7 +170,7 @@ def learn(
     if lost is None and before is not None:
         after = np.concatenate(list(blocks_of(taught, others))) if method.moves_backbone else before
         lost = share_changed(old, before, new, after)
-    guesses = [] if learned.left_out is None else learned.left_out
+    guesses = np.empty(0, int) if learned.left_out is None else learned.left_out
     left_out = [
         (photo.name, names[label], names[guess])
         for photo, label, guess in zip(*flattened(classes, names), guesses, strict=False)

@@ -15,7 +15,7 @@ from erdfr_jax.config.flags import (
     unread_flags,
     warn_of_unread,
 )
-from erdfr_jax.config.schema import BASE_MODEL_FLAGS, OPERATIONAL, Config
+from erdfr_jax.config.schema import BASE_MODEL_FLAGS, METHODS_OWN, OPERATIONAL, Config
 from erdfr_jax.errors import UserError
 from erdfr_jax.methods.catalogue import method_for
 from erdfr_jax.methods.interface import BuiltIn, Method
@@ -37,9 +37,9 @@ class Experiment:
     @property
     def settings(self) -> dict[str, object]:
         """All that the results depend on."""
-        flags = fields.flatten(self.config).items()
-        own = {k: v for k, v in self.method.flags().items() if k.startswith("method.")}
-        return {k: v for k, v in flags if not fields.is_among(k, OPERATIONAL)} | own | self.code
+        own = {k: v for k, v in self.method.flags().items() if k != "method"}
+        flags, apart = fields.flatten(self.config), OPERATIONAL + METHODS_OWN
+        return {k: v for k, v in flags.items() if not fields.is_among(k, apart)} | own | self.code
 
     @property
     def base_key(self) -> str:

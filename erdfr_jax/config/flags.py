@@ -110,6 +110,8 @@ def read_flags(words: Sequence[str], reading: Sequence[Path] = ()) -> dict[str, 
         if name == "flagfile":
             found = read_flagfile(find_flagfile(as_path(text), reading), reading)
             values |= found | ({"preset": Path(text).stem} if "dataset" in found else {})
+        elif name in SWEEPS and text == "auto":
+            values.pop(SWEEPS[name], None)
         else:
             name = SWEEPS.get(name, name)
             values[name] = parsed(name, text)

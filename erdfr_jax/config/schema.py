@@ -268,6 +268,7 @@ class Config:
 OPERATIONAL = (
     *("data_dir", "download_dir", "mirror", "workdir", "checkpoint_seconds", "stream", "cluster."),
 )
+METHODS_OWN = ("teen.", "fecam.", "ranpac.")
 # Runs that agree in these can share a base model.
 BASE_MODEL_FLAGS = (
     *(
@@ -285,7 +286,7 @@ BASE_MODEL_FLAGS = (
 )
 # The flags that `erdfr train` and `erdfr learn` take.
 BOTH = "seed", "method", "method.", "backbone", "precision", "augment."
-TRAIN_FLAGS = *BOTH, "pretrained", "image_size", "frame", "base.", "teen.", "fecam.", "ranpac."
+TRAIN_FLAGS = *BOTH, "pretrained", "image_size", "frame", "base.", *METHODS_OWN
 LEARN_FLAGS = *BOTH, "favour", "generator.", "incremental."
 
 

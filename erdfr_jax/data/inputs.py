@@ -231,7 +231,7 @@ def table_rows(path: Path) -> Iterator[tuple[int, str, str]]:
             for row in reader:
                 number, cells = (
                     start + 1 + reader.line_num,
-                    [x.strip() for x in row] + [""] * len(header),
+                    [x.replace("\xa0", " ").strip() for x in row] + [""] * len(header),
                 )
                 if any(cells[len(header) :]) and not cells[0].startswith("#"):
                     raise line_error(

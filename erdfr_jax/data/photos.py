@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, PngImagePlugin, UnidentifiedImageError
+from PIL import Image, ImageFile, PngImagePlugin, UnidentifiedImageError
 
 from erdfr_jax.config.preprocessing import Preprocessing
 from erdfr_jax.errors import UserError, first_few, one_line
@@ -63,8 +63,8 @@ def formats() -> list[str]:
     return [name for name in Image.ID if name not in UNREAD_FORMATS]
 
 
-def opened(source: Path | bytes) -> Image.Image:
-    def attempt(among: Sequence[str]) -> Image.Image:
+def opened(source: Path | bytes) -> ImageFile.ImageFile:
+    def attempt(among: Sequence[str]) -> ImageFile.ImageFile:
         return Image.open(
             io.BytesIO(source) if isinstance(source, bytes) else source, formats=list(among)
         )
@@ -97,7 +97,8 @@ def is_photo(path: Path) -> bool:
     ]:
         return True
     try:
-        return ending not in CAMERA_RAW and opened(path).close() is None
+        with opened(path):
+            return ending not in CAMERA_RAW
     except Image.DecompressionBombError:
         return True
     except Exception:  # Each of Pillow's readers fails in its own way.

@@ -41,7 +41,7 @@ def fitted(state: ImportedState) -> ImportedState:
     source, tally, first = state.source, state.tally, len(state.source.rows)
     rows, bias = source.rows.copy(), source.bias.copy()
     for known in np.flatnonzero(state.blends):
-        own, blend = guarded_rows(source, tally.of(known[None])), state.blends[known]
+        own, blend = guarded_rows(source, tally.of(np.array([known]))), state.blends[known]
         rows[known] += blend * (own.rows[0] - rows[known])
         bias[known] += blend * (own.bias[0] - bias[known])
     if len(tally.counts) == first:
@@ -73,7 +73,7 @@ def with_photos(state: ImportedState, features: Features, labels: Labels) -> Imp
     for known in np.unique(labels[labels < len(blends)]):
         # The least move that gets the most of its photos right.
         logits = source(own := features[labels == known])
-        wanted = guarded_rows(source, tally.of(known[None]))(own)[:, 0]
+        wanted = guarded_rows(source, tally.of(np.array([known])))(own)[:, 0]
         now, rival = logits[:, known], np.delete(logits, known, 1).max(1)
         best = max(BLENDS, key=lambda blend: (np.sum(now + blend * (wanted - now) > rival), -blend))
         blends[known] = max(best, blends[known])

@@ -15,7 +15,7 @@ from erdfr_jax.models.backbone import Backbone, layout
 from erdfr_jax.models.device import cpu_has_bfloat16, has_bfloat16
 from erdfr_jax.models.head import Head
 from erdfr_jax.models.layers import INFERENCE, Mode
-from erdfr_jax.shapes import Variables
+from erdfr_jax.shapes import Tensor, Variables
 from erdfr_jax.vectors import unit
 
 
@@ -74,7 +74,7 @@ class Network:
         shape = len(images), side, side, 3
         return jax.image.resize(images.astype(jnp.float32), shape, method).clip(0, 255)
 
-    def prepare(self, images: Array) -> Array:
+    def prepare(self, images: Tensor) -> Tensor:
         """The test transform of stored images."""
         size = self.preprocessing.size
         margin = (self.preprocessing.stored_size - size) // 2
@@ -82,7 +82,7 @@ class Network:
         return self.normalise(crops.astype(np.float32) / 255)
 
     def apply(
-        self, variables: Variables, inputs: Array, mode: Mode = INFERENCE
+        self, variables: Variables, inputs: Tensor, mode: Mode = INFERENCE
     ) -> tuple[Array, Variables]:
         """Features, and what batch norm recorded."""
         count = inputs.shape[0]

@@ -56,7 +56,7 @@ def last_linear(graph: Graph) -> Linear:
         )
         return None if tensor is None else onnx.numpy_helper.to_array(tensor).astype(np.float32)
 
-    after, result = [], graph.graph.output[0].name
+    after, result = list[Any](), graph.graph.output[0].name
     while (node := makers.get(result)) and node.op_type in AFTER_LINEAR:
         after, result = [*after, node], node.input[0]
     bias = np.zeros(1, np.float32)

@@ -158,7 +158,9 @@ def storage_bytes(file: IO[bytes], storage: str) -> bytes:
 def read_torch_stream(file: IO[bytes]) -> object:
     """The format before PyTorch 1.6: five pickles, then each storage after its length."""
     if not isinstance(first := Inert(file).load(), int):
-        return resolved(first, {}.__getitem__)  # A plain pickle, with no magic number.
+        return resolved(
+            first, dict[str, bytes]().__getitem__
+        )  # A plain pickle, with no magic number.
     for _ in ("version", "platform"):
         Inert(file).load()
     unpickler = Inert(file)
