@@ -102,8 +102,7 @@ def read(name: str) -> dict[str, Any]:
 
 def runs_of(study: str, pattern: str) -> list[dict[str, str]]:
     """The study's runs whose folder, or a folder above it, matches."""
-    rows = csv.DictReader((RESULTS / f"{study}.csv").read_text().splitlines())
-    return [row for row in rows if fnmatch.fnmatch(row["run"] + "/", f"{pattern}/*")]
+    return [row for row in rows_of(study) if fnmatch.fnmatch(row["run"] + "/", f"{pattern}/*")]
 
 
 def column(runs: list[dict[str, str]], name: str) -> list[float]:
@@ -151,30 +150,43 @@ def paired_table() -> Table:
     ], rows
 
 
-def photo_table() -> Table:
-    rows = []
-    for path in sorted((RESULTS / "photos").glob("*.json")):
-        found = json.loads(path.read_text())
-        for method in ("erdfr", "prototypes"):
-            scores = [found[method][key] for key in ("accuracy", "base_accuracy", "novel_accuracy")]
-            rows.append([path.stem.split("-")[0], found["backbone"], method, *scores])
-    return ["data", "backbone", "method", "all", "old", "new"], rows
+def rows_of(name: str) -> list[dict[str, str]]:
+    return list(csv.DictReader((RESULTS / f"{name}.csv").read_text().splitlines()))
 
 
-def photo_time_table() -> Table:
+def plain_table(name: str) -> Table:
+    """A small file as it is, with percentages to one decimal."""
+
+    def cell(text: str) -> str:
+        return f"{float(text):.1f}" if re.fullmatch(r"\d\d+\.\d+", text) else text
+
+    rows = rows_of(name)
+    return list(rows[0]), [list(map(cell, row.values())) for row in rows]
+
+
+def peer_table() -> Table:
+    jobs: dict[str, list[dict[str, str]]] = {}
+    for row in rows_of("peers"):
+        jobs.setdefault(row["job"], []).append(row)
     rows = []
-    for path in sorted((RESULTS / "photos").glob("flowers-*.json")):
-        found = json.loads(path.read_text())
-        learn = max(found["erdfr"]["learn"], key=lambda step: step["seconds"])
-        steps = found["train"], learn, found["predict"]
-        peak = max(step["peak_mb"] for step in steps)
-        rows.append([found["backbone"], *(f"{step['seconds']:.1f}" for step in steps), peak])
-    return ["backbone", "train (s)", "slowest learn (s)", "predict (s)", "peak MB"], rows
+    for job, runs in jobs.items():
+        best, *others = sorted(runs, key=lambda row: float(row["theirs"]))
+        ours, rest = best["erdfr"], "; ".join(f"{x['peer']} {x['theirs']}" for x in others)
+        rows.append(
+            [
+                job,
+                ours,
+                f"{best['peer']} {best['theirs']}",
+                f"{float(best['theirs']) / float(ours):.2f}x",
+                rest or None,
+            ]
+        )
+    return ["job", "erdfr", "best peer", "our speed", "other peers"], rows
 
 
 def import_table() -> Table:
     groups: dict[tuple[str, str], list[dict[str, str]]] = {}
-    for row in csv.DictReader((RESULTS / "imported.csv").read_text().splitlines()):
+    for row in rows_of("imported"):
         kind = "ImageNet" if row["classifier"].endswith("in1k") else "Small"
         groups.setdefault((kind, row["learning"]), []).append(row)
     rows = []
@@ -201,7 +213,18 @@ def speed_table(part: str) -> Table:
     def cell(value: Any) -> str:
         return f"{value['seconds']} s, {value['peak_mb']} MB" if type(value) is dict else str(value)
 
-    entries = read("speed/cpu.json")[part]
+    entries = read("speed.json")[part]
+    if part == "commands":
+        both = read("speed.json"), read("speed_newest.json")
+        entries = [
+            {"command": x["command"]}
+            | {
+                f"{start}, JAX {y['jax']}": y[part][i][start]
+                for y in both
+                for start in ("cold", "warm")
+            }
+            for i, x in enumerate(entries)
+        ]
     header = [key.replace("_", " ") for key in entries[0]]
     return header, [list(map(cell, entry.values())) for entry in entries]
 
@@ -240,8 +263,7 @@ def flag_table() -> str:
 def table(name: str) -> str:
     others: dict[str, Callable[[], Table]] = {
         "paired": paired_table,
-        "photos": photo_table,
-        "photo_times": photo_time_table,
+        "peers": peer_table,
         "imported": import_table,
         "accelerators": accelerator_table,
     }
@@ -249,7 +271,9 @@ def table(name: str) -> str:
         return flag_table()
     if name.startswith("speed_"):
         return as_markdown(*speed_table(name.removeprefix("speed_")))
-    return as_markdown(*(others[name]() if name in others else run_table(name)))
+    if name in others:
+        return as_markdown(*others[name]())
+    return as_markdown(*(run_table(name) if name in RUNS else plain_table(name)))
 
 
 def refreshed(page: Path) -> str:

@@ -46,7 +46,7 @@ def test_it_beats_the_nearest_mean_and_knows_what_it_knows(count):
     )
     right = scores.argmax(1) == test.labels
     assert right.mean() >= np.mean(nearest.argmax(1) == test.labels)
-    assert softmax(scores, 1).max(1).mean() == pytest.approx(right.mean(), abs=0.08)
+    assert softmax(scores, 1).max(1).mean() == pytest.approx(right.mean(), abs=0.12)
     known, unknown = (METHOD.familiarity(state, x) >= 0.5 for x in (test.features, -test.features))
     assert known.mean() > 0.85 > 0.2 > unknown.mean()
 

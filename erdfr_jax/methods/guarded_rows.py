@@ -27,6 +27,7 @@ FEW_SHOTS = 0.85
 OWN_SHARE, SLACK_BY_RIVALS = 0.25, 0.015
 # What likeness leaves out: brightness in all features, and what it shares with other new classes.
 SHARPENING, BRIGHTNESS, SHARED = 0.15, 0.85, 0.36
+SPENT = 0.9  # The most of its slack that a row is lowered by.
 # A class's variance, over its features' squared length, until photos say otherwise.
 USUAL_SPREAD = 0.25
 # With photos of the old classes: their weight against the new ones, and the pull to the rows above.
@@ -98,13 +99,27 @@ def guarded_rows(source: Linear, tally: Tally) -> Linear:
     own = COPIED * chances @ (source.rows - middle) + gain * towards
     leads = tally.leads / tally.counts + (gain * lengths * slack)[:, 0]
     bias = source.bias.mean() + leads - (own * means).sum(1)
-    # New classes must also be told from each other. Lowering a row is safe for the old ones.
-    logits = means @ own.T
+    new = told_apart(Linear(own, bias), means, (gain * lengths * slack)[:, 0])
+    return Linear((middle + new.rows).astype(np.float32), new.bias.astype(np.float32))
+
+
+def told_apart(new: Linear, means: np.ndarray, spare: np.ndarray) -> Linear:
+    """Rows under which each class wins at its own mean, ahead of the old classes by `spare`.
+
+    Lowering a row is safe for the old classes. One that has no more to spare is tilted instead.
+    """
+    rows, bias, logits = new.rows.copy(), new.bias, means @ new.rows.T
     leads = logits.diagonal()[:, None] - logits
     wanted = OWN_SHARE * np.maximum(leads + leads.T, 0)
     for _ in range(3):
-        bias = (bias[:, None] + leads - wanted).min(0)
-    return Linear((middle + own).astype(np.float32), bias.astype(np.float32))
+        bias = np.maximum((bias[:, None] + leads - wanted).min(0), new.bias - SPENT * spare.clip(0))
+    for _ in range(3):
+        logits = Linear(rows, bias)(means)
+        excess = (logits - logits.diagonal()[:, None] + wanted / 2).clip(0)
+        gaps = means[excess.argmax(0)] - means
+        tilts = gaps * (excess.max(0) / (np.square(gaps).sum(1) + 1e-12))[:, None]
+        rows, bias = rows - tilts, bias + (tilts * means).sum(1)
+    return Linear(rows, bias)
 
 
 def refined(
