@@ -121,6 +121,8 @@ class Finder:
             if not found:
                 self.on_error(UserError(f"{path} holds no photos"))
             yield from (Photo(str(path), path) for path in found)
+        elif isinstance(given, io.TextIOBase):
+            self.on_error(UserError("Open the photo in binary mode, with 'rb'"))
         elif isinstance(given, Image.Image | bytes | bytearray | memoryview) or hasattr(
             given, "read"
         ):
@@ -148,8 +150,6 @@ class Finder:
             )
 
     def in_memory(self, source: object, name: object) -> Photo:
-        if isinstance(source, str):
-            raise UserError("Open the photo in binary mode, with 'rb'.")
         self.count += 1
         shown = name if isinstance(name, str) else f"<photo {self.count - 1}>"
         return Photo(shown, source if isinstance(source, Image.Image) else bytes(source))  # type: ignore[call-overload]

@@ -58,13 +58,17 @@ def fitted(state: ImportedState) -> ImportedState:
 
 
 def with_scatter(state: ImportedState, features: Features, labels: Labels) -> ImportedState:
-    """Adds the photos' deviations from their classes' means. They are mixed past telling apart."""
+    """Adds the photos' deviations from their classes' means."""
     counts = np.bincount(labels).astype(np.float32)
     deviations = features - class_sums(features, labels, len(counts))[labels] / counts[labels, None]
-    _, lengths, axes = np.linalg.svd(
-        np.concatenate([state.scatter, deviations]), full_matrices=False
-    )
-    return state._replace(scatter=(lengths[:, None] * axes)[lengths > 1e-4 * lengths.max()])
+    return state._replace(scatter=np.concatenate([state.scatter, deviations]))
+
+
+def mixed(state: ImportedState) -> ImportedState:
+    """The same scatter as principal axes, so that no row is one photo's."""
+    _, lengths, axes = np.linalg.svd(state.scatter, full_matrices=False)
+    kept = lengths > 1e-4 * lengths.max(initial=0)
+    return state._replace(scatter=(lengths[:, None] * axes)[kept])
 
 
 def with_photos(state: ImportedState, features: Features, labels: Labels) -> ImportedState:
@@ -155,7 +159,9 @@ class Imported(BuiltIn[ImportedState]):
         left_out = left_out_predictions(
             labels, lambda used: taught(used, informed).head(shots[~used])
         )
-        return Learned(taught(slice(None), informed), left_out=left_out, old_accuracy_lost=lost)
+        return Learned(
+            mixed(taught(slice(None), informed)), left_out=left_out, old_accuracy_lost=lost
+        )
 
     def score(self, state: ImportedState, features: Features) -> Scores:
         return state.head(features)
