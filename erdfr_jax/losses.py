@@ -20,6 +20,12 @@ def cross_entropy(logits: Array, labels: Array, live: Array) -> Array:
     return optax.softmax_cross_entropy_with_integer_labels(mask_logits(logits, live), labels)
 
 
+def with_margin(logits: Array, labels: Array, margin: float) -> Array:
+    """Cross-entropy when the label's logit must lead by `margin` (Wang et al., "CosFace", 2018)."""
+    handicap = margin * jax.nn.one_hot(labels, logits.shape[-1])
+    return optax.softmax_cross_entropy_with_integer_labels(logits - handicap, labels)
+
+
 def entropy(logits: Array, live: Array) -> Array:
     """The entropy of the softmax, in nats. [batch, classes] -> [batch]."""
     log_probabilities = jax.nn.log_softmax(mask_logits(logits, live))

@@ -12,6 +12,7 @@ from erdfr_jax.data.images import LabelledImages, place_in_class
 from erdfr_jax.methods.base_head import held_out_of_training
 from erdfr_jax.methods.interface import Learned, Method, Session
 from erdfr_jax.methods.statistics import class_means
+from erdfr_jax.models import adapters
 from erdfr_jax.models.classifier import Network
 from erdfr_jax.models.head import random_rows
 from erdfr_jax.shapes import Features, Images, Scores, Tree, Variables
@@ -115,6 +116,8 @@ def base_session(start: Start, data: LabelledImages, config: Config, runner: Run
     if start.origin != "trained" and config.base.steps:
         trained = jax.device_get(runner.loop(plan_base(start, data, config, runner)))
         variables, rows = trained.variables, trained.params["rows"][:classes]
+        if config.base.rank:
+            variables = {"params": adapters.merged(start.variables["params"], variables["params"])}
         held_out = config.base.held_out
     features = runner.embed(start.network, variables, data.images)
     return Session(

@@ -14,6 +14,16 @@ if __name__ == "__main__":
         measures = [value and round(value, 4) for value in run.measures.values()]
         replay = last["coverage"], last.get("old_classes")
         made_with = versions["erdfr-jax"], versions["jax"], run.results["device"]["kind"]
-        rows.append([run.path.parent.relative_to(folder), *measures, *replay, *made_with])
-    header = "run", *summary.MEASURES, "coverage", "old_classes", "erdfr", "jax", "device"
+        name, seconds = run.path.parent.relative_to(folder), run.results["seconds"]
+        rows.append([name, *measures, *replay, seconds, *made_with])
+    header = (
+        "run",
+        *summary.MEASURES,
+        "coverage",
+        "old_classes",
+        "seconds",
+        "erdfr",
+        "jax",
+        "device",
+    )
     output.write_text(as_csv(header, rows) + "\n")

@@ -37,68 +37,53 @@ validation() {
   run 4-no-training "${flags[@]}" --incremental.steps=0
 }
 
-validation_digits() {
-  for seed in 0 1 2; do
-    local flags=(--protocol.validation --seed=$seed --draws=0,1,2)
-    run "seed$seed/1-whole" "${flags[@]}" --methods=erdfr,prototypes
-    flags+=(--base_weights="$RUNS/$table/seed$seed/1-whole/erdfr-seed$seed-draw0")
-    run "seed$seed/2-no-anchor" "${flags[@]}" --nogenerator.anchor
-    run "seed$seed/3-no-calibration" "${flags[@]}" --favour=none
-    run "seed$seed/4-no-training" "${flags[@]}" --incremental.steps=0 --generator.space=features
-  done
-}
-
 digits() {
   for seed in 0 1 2; do
     run "seed$seed" --seed=$seed --methods=erdfr,prototypes,finetune,real_replay --draws=0,1,2
   done
 }
 
-# Base training in small, on training images alone: CIFAR-100's first 20 classes at 16 px, with 150
-# images a class to train on and the other 350 to score on.
-PROXY=(--flagfile=cifar100.flags --dataset=folder --data_dir="$RUNS/proxy" --image_size=16
-  --augment.shift=2 --protocol.base_classes=10 --protocol.sessions=2 --method=prototypes
-  --draws=0,1,2,3,4 --base.batch_size=64 --base.rate=0.1)
-write_proxy() {
-  python - "$DATA" "$RUNS/proxy" <<'EOF'
-import sys
-from pathlib import Path
-from PIL import Image
-from erdfr_jax.data.datasets.cifar import read_cifar100
-from erdfr_jax.data.datasets.download import Store
-
-train = read_cifar100(Store(Path(sys.argv[1]), Path(sys.argv[1]))).train
-for label in range(20):
-    for i, image in enumerate(train.load((train.labels == label).nonzero()[0])):
-        folder = Path(sys.argv[2], "train" if i < 150 else "test", str(label))
-        folder.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(image).save(folder / f"{i}.png")
-EOF
-}
-
-base_recipe() {
-  write_proxy
-  local flags=("${PROXY[@]}" --base.steps=1200 --noaugment.policy --nobase.average_weights)
-  local rotated=--base_weights="$RUNS/$table/rot/prototypes-seed0-draw0"
-  run rot "${flags[@]}"
-  run rot_noavg "${flags[@]}" "$rotated" --nobase.average_rotations
-  run rot_nowhite "${flags[@]}" "$rotated" --nobase.whiten
-  flags+=(--base.rotations=1 --nobase.average_rotations)
-  run spread "${flags[@]}"
-  run policy "${flags[@]}" --augment.policy
-  run ema "${flags[@]}" --base.average_weights
-  run views3 "${flags[@]}" --base.views=3 --base.batch_size=43
-  run plain "${flags[@]}" --base.views=1 --base.contrast=0 --base.spread=0 --base.batch_size=128 \
-    --base.scale=16
-}
-
-# The whole recipe, trained three times as long. Both runs of a seed take the same steps.
-averaging() {
-  write_proxy
-  for seed in 0 1 2; do
-    run "on/seed$seed" "${PROXY[@]}" --base.steps=3600 --seed=$seed
-    run "off/seed$seed" "${PROXY[@]}" --base.steps=3600 --seed=$seed --nobase.average_weights
+# The head for adapted transformers, on 25 training images a class that nothing has trained on.
+validation_vit() {
+  local flags=(--flagfile=cifar100_vit.flags --protocol.validation --protocol.test_images=25
+    --draws=0,1,2)
+  run 1-whole "${flags[@]}" --methods=erdfr,calibrated,whitened,prototypes
+  flags+=(--base_weights="$RUNS/$table/1-whole/erdfr-seed0-draw0")
+  for variant in anchored unanchored without_entropy; do
+    run "2-$variant" "${flags[@]}" --method=experiments/feature_generator.py:$variant
   done
+}
+
+# One base model under every method. Each seed trains adapters of its own.
+adapted() {
+  local name=$1
+  shift
+  run "$name" "$@" --methods=erdfr,calibrated,prototypes,teen,fecam,ranpac
+}
+frozen() {
+  local name=$1
+  shift
+  run "$name" "$@" --base.steps=0 --methods=erdfr,prototypes
+}
+
+cifar100_vit() {
+  for seed in 0 1 2; do
+    adapted "adapted/$seed" --flagfile=cifar100_vit.flags --seed=$seed
+  done
+  frozen frozen --flagfile=cifar100_vit.flags
+}
+
+mini_imagenet_vit() {
+  adapted adapted/0 --flagfile=mini_imagenet_vit.flags
+  frozen frozen --flagfile=mini_imagenet_vit.flags
+}
+
+# 90 steps are as many passes as the preset gives 100 classes.
+cub50_vit() {
+  local flags=(--flagfile=cub200_vit.flags --protocol.base_classes=25 --protocol.ways=5
+    --protocol.sessions=5 --protocol.draw_seed=0)
+  adapted adapted/0 "${flags[@]}" --base.steps=90
+  frozen frozen "${flags[@]}"
 }
 
 # The published method with each of its parts taken away in turn.

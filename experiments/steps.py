@@ -27,6 +27,7 @@ DATASETS = {
     "cifar100": (100, 60, 30_000),
     "mini_imagenet": (100, 60, 30_000),
     "cub200": (200, 100, 3_000),
+    "imagenet_r": (200, 100, 12_000),
     "folder": (200, 100, 3_000),
 }
 
@@ -47,6 +48,7 @@ def blank(*shape: int, dtype: Tree = np.uint8) -> np.ndarray:
 def calls_of(config: Config) -> Iterator[Call]:
     rng, none, settings = np.random.default_rng(0), parallel.no_batch(), config.generator
     classes, base_classes, base_images = DATASETS[config.dataset]
+    base_images = min(base_images, base_classes * (config.protocol.base_images or base_images))
     network = network_for(config, BACKBONES[config.backbone])
     size, side = network.preprocessing.size, network.preprocessing.stored_size
     variables = network.backbone.random_variables(size, rng)

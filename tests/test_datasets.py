@@ -143,6 +143,21 @@ def test_folder_with_and_without_its_own_split():
         read_dataset(config_of("--dataset=folder", "--data_dir=own"), SMALL)
 
 
+def test_imagenet_r_in_the_fields_split():
+    config, root = config_of("--dataset=imagenet_r"), Path("data/imagenet-r")
+    write_photo(root / "n01443537/art_0.jpg", COLOURS["red"])
+    with pytest.raises(UserError, match="needs train/ and test/"):
+        read_dataset(config, SMALL)
+    for split, count in (("train", 2), ("test", 1)):
+        for name, colour in (("n12267677", "blue"), ("n01443537", "red"), ("n02007558", "green")):
+            for i in range(count):
+                write_photo(root / f"{split}/{name}/art_{i}.jpg", COLOURS[colour])
+    dataset = read_dataset(config, SMALL)
+    assert dataset.class_names == ["n01443537", "n02007558", "n12267677"]
+    assert dataset.train.labels.tolist() == [0, 0, 1, 1, 2, 2]
+    assert dataset.test.load(np.arange(3)).mean((1, 2)).argmax(1).tolist() == [0, 1, 2]
+
+
 def test_prepared_tfds_dataset(monkeypatch):
     tfds = pytest.importorskip("tensorflow_datasets")
     paths = sorted(write_classes("photos", dict.fromkeys(COLOURS, 4)).rglob("*.png"))

@@ -85,7 +85,7 @@ def test_a_dataset_alone_brings_its_preset():
 def test_presets_hold_what_they_promise(name):
     config = config_of(f"--flagfile={name}.flags")
     assert name.startswith(config.dataset)
-    assert config.generator.space == ("features" if name == "folder" else "pixels")
+    assert config.generator.space == ("features" if name.endswith(("folder", "_vit")) else "pixels")
     assert config.generator.entropy_weight > 0
     if name.endswith("_paper"):
         assert not config.generator.conditional
@@ -155,6 +155,7 @@ def test_quick_cuts_the_budgets_that_the_user_did_not_set(name):
         (["--dataset=cifar100", "--backbone=dinov2_small"], (224, 224)),
         (["--dataset=cub200", "--backbone=vit_base"], (224, 248)),
         (["--dataset=mini_imagenet", "--pretrained=auto"], (224, 256)),
+        (["--dataset=cub200", "--backbone=vit_base", "--image_size=224"], (224, 248)),
         (["--dataset=mini_imagenet"], (84, 92)),
         (["--dataset=cifar100", "--backbone=resnet18"], (32, 32)),
         (["--dataset=cifar100", "--backbone=vit_small", "--image_size=112"], (112, 112)),

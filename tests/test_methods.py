@@ -123,8 +123,9 @@ def test_fecam_without_shrinkage_is_the_distance_under_the_correlation_matrix():
     assert np.isfinite(scores).all()
 
 
-def test_ranpac_is_ridge_regression_on_all_the_images():
-    found = learned("ranpac", "--ranpac.width=40")
+@pytest.mark.parametrize("width", [40, 400])
+def test_ranpac_is_ridge_regression_on_all_the_images(width):
+    found = learned("ranpac", f"--ranpac.width={width}")
     hidden = np.maximum(found.x @ found.state.projection, 0).astype(float)
     base = hidden[found.y < 4]
     ridge = np.diag(np.linalg.inv(found.first.inverse.astype(float)) - base.T @ base).mean()

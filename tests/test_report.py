@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -29,6 +30,44 @@ def test_seeds_are_averaged_and_other_settings_are_not(finished):
     page = Path("report/report.html").read_text()
     assert page.count('src="data:image/png') == page.count("src=") == 2 + 2 * 3
     assert "published)" not in page
+
+
+def test_the_fields_table_and_vector_figures(finished):
+    variant(finished, "a", 70.0, seed=0)
+    variant(finished, "b", 70.0, seed=1)
+    variant(finished, "c", 60.0, method="teen")
+    erdfr("report", "runs")
+    ours, theirs = csv.DictReader(Path("report/sessions.csv").read_text().splitlines())
+    first = results(finished)["sessions"][0]["accuracy"]
+    assert (ours["Method"], ours["Runs"], theirs["Method"]) == (
+        "ERDFR, generated images",
+        "2",
+        "TEEN",
+    )
+    assert [float(theirs[key]) for key in ("0", "2", "Drop")] == pytest.approx(
+        [first, 60, first - 60]
+    )
+    for name in ("sessions.md", "sessions.tex", "table.md", "table.tex"):
+        assert "70.00" in (text := Path("report", name).read_text())
+        assert not re.search(r"±|\\pm", text)
+    assert "Points above" in Path("report/accuracy.svg").read_text()
+    assert b"/Subtype /Image" not in Path("report/accuracy.pdf").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("backbone", "shown", "hidden"), [("resnet20", "ERDFR", "SMP"), ("vit_base", "SMP", "CEC")]
+)
+def test_published_rows_are_of_the_same_kind_of_backbone(finished, backbone, shown, hidden):
+    found = results(finished) | {"standard_protocol": True}
+    found["sessions"] *= 3
+    found["settings"] |= {"dataset": "cifar100", "backbone": backbone, "protocol.sessions": 8}
+    Path("results.json").write_text(json.dumps(found))
+    erdfr("report", "results.json")
+    table, figure = (Path("report", x).read_text() for x in ("sessions.md", "accuracy.svg"))
+    assert f"| {shown} (published) |" in table
+    assert f"<!-- {shown} -->" in figure
+    assert hidden not in table
+    assert len({line.count("|") for line in table.splitlines()}) == 1
 
 
 def test_users_text_stays_text(finished):

@@ -17,7 +17,8 @@ from erdfr_jax.methods.head_method import HeadState
 from erdfr_jax.methods.interface import Pool, Session
 from erdfr_jax.models.catalogue import BACKBONES
 from erdfr_jax.models.head import head_of, random_rows
-from erdfr_jax.storage.starting import untrained_start
+from erdfr_jax.models.vit import ViT, as_backbone
+from erdfr_jax.storage.starting import network_for, untrained_start
 from erdfr_jax.training import augment, embedding, generator, incremental
 from erdfr_jax.training.arrays import to_arrays
 from erdfr_jax.training.parallel import pmapped
@@ -281,6 +282,16 @@ def test_larger_backbones_lower_for_the_tpu(backbone):
     stage = base_stage(f"--backbone={backbone}", *flags)
     inputs = stage.state, stage.constants, next(iter(stage.batches(0)))
     assert "bf16" in lowered(stage.program[0], inputs, "tpu")
+
+
+def test_an_adapters_step_lowers_for_accelerators():
+    config = config_of("--flagfile=cifar100_vit", "--image_size=16", "--precision=bfloat16")
+    network = network_for(config, as_backbone(ViT(64, 2, 8, 2)))
+    start = sessions.Start(network, network.backbone.random_variables(16, rng()), "random")
+    runner = sessions.Runner(None, None, lambda _: rng())
+    stage = sessions.plan_base(start, images_of([0, 1, 2] * 9), config, runner)
+    inputs = stage.state, stage.constants, next(iter(stage.batches(0)))
+    assert all("bf16" in lowered(stage.program[0], inputs, x) for x in ("tpu", "cuda"))
 
 
 @pytest.mark.parametrize("backbone", ["resnet12", "dinov2_small"])

@@ -13,8 +13,8 @@ import numpy as np
 from erdfr_jax import sessions
 from erdfr_jax.api.classifying import KNOWN, blocks_of, feature_blocks
 from erdfr_jax.config.fields import updated
-from erdfr_jax.config.flags import given_flags, photo_config, unread_flags, warn_of_unread
-from erdfr_jax.config.schema import LEARN_FLAGS, TRAIN_FLAGS, Config, Favour
+from erdfr_jax.config.flags import Preset, given_flags, photo_config, unread_flags, warn_of_unread
+from erdfr_jax.config.schema import LEARN_FLAGS, TRAIN_FLAGS, Config, Favour, adapter_settings
 from erdfr_jax.data.decoded import spooled
 from erdfr_jax.data.images import LabelledImages
 from erdfr_jax.data.inputs import (
@@ -100,16 +100,21 @@ def train(
     *,
     backbone: object = None,
     method: object = None,
+    adapt: bool = False,
     settings: Mapping[str, object] | None = None,
 ) -> Model:
     """A model of the classes in `photos`: class folders, a CSV file, or a dict of photos by class.
 
+    `adapt` trains low-rank adapters first, for photos unlike those that the backbone knows.
     `settings` holds flags of `erdfr train` by name, such as `{"base.steps": 300}`.
     """
-    flags = given(settings, backbone=backbone, method=method)
+    flags, classes = given(settings, backbone=backbone, method=method), find_classes(photos)
+    if adapt:
+        recipe = adapter_settings(sum(photo_counts(classes).values()))
+        flags = {name: Preset(value) for name, value in recipe.items()} | flags
     config, flags = photo_config(flags, TRAIN_FLAGS), given_flags(flags)
     config = updated(config, {"frame": config.frame or "whole"})
-    chosen, classes = for_photos(config, flags), find_classes(photos)
+    chosen = for_photos(config, flags)
     if len(classes) < 2:
         raise UserError(
             f"There is only the class {next(iter(classes))!r}, and a classifier needs two or more."

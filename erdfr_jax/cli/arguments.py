@@ -1,4 +1,4 @@
-"""Each command's arguments and help. The settings' flags derive from `config.py`."""
+"""Each command's arguments and help. The settings' flags derive from `config/schema.py`."""
 
 import argparse
 import functools
@@ -107,6 +107,9 @@ def build_parser() -> Parser:
         "photos",
         "class folders, or a CSV file of path and label",
         type=path,
+    )
+    add(
+        "train", "--adapt", "first adapt the backbone to photos unlike its own", action="store_true"
     )
     add("learn evaluate", "--name", "take all the photos as one class of this name")
     add("forget", "names", "the classes to remove", nargs="+")

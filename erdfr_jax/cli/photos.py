@@ -54,7 +54,7 @@ def labelled(arguments: Namespace) -> Path | dict[str, Path]:
 def train(arguments: Namespace) -> None:
     photo_config(arguments.settings, TRAIN_FLAGS)
     with saving(arguments) as save:
-        save(erdfr.train(arguments.photos, settings=arguments.settings))
+        save(erdfr.train(arguments.photos, adapt=arguments.adapt, settings=arguments.settings))
 
 
 def import_classifier(arguments: Namespace) -> None:

@@ -3,6 +3,7 @@
 from argparse import Namespace
 
 from erdfr_jax.benchmark.report import summary
+from erdfr_jax.benchmark.report.tables import numeric_table, paper_table, readable_table
 from erdfr_jax.errors import UserError
 from erdfr_jax.system import tables
 from erdfr_jax.system.atomic import atomically
@@ -13,14 +14,20 @@ def report(arguments: Namespace) -> None:
 
     from erdfr_jax.benchmark.report import page, plots
 
-    table = summary.readable_table(groups)
-    files = {
-        "report.html": page.report_page(groups).encode(),
-        "table.md": f"{tables.as_markdown(*table)}\n".encode(),
-        "table.csv": f"{tables.as_csv(*summary.numeric_table(groups))}\n".encode(),
-        "table.tex": f"{tables.as_latex(*table)}\n".encode(),
-        "accuracy.png": page.as_png(plots.accuracy_figure(groups)),
+    table, paper = readable_table(groups), paper_table(groups)
+    texts = {
+        "report.html": page.report_page(groups),
+        "table.md": tables.as_markdown(*table),
+        "table.csv": tables.as_csv(*numeric_table(groups)),
+        "table.tex": tables.as_latex(*table),
+        "sessions.md": tables.as_markdown(*paper),
+        "sessions.csv": tables.as_csv(*paper_table(groups, deviations=False)),
+        "sessions.tex": tables.as_latex(*paper),
     }
+    files = {name: f"{text}\n".encode() for name, text in texts.items()}
+    accuracy, balance = plots.accuracy_figure(groups), plots.balance_figure(groups)
+    files |= {f"accuracy.{kind}": plots.as_file(accuracy, kind) for kind in ("png", "pdf", "svg")}
+    files |= {f"balance.{kind}": plots.as_file(balance, kind) for kind in ("pdf", "svg")}
     folder = arguments.output
     earlier = folder / "report.html"
     is_ours = earlier.is_file() and page.GENERATOR_TAG.encode() in earlier.read_bytes()

@@ -17,6 +17,7 @@ def run(words: Sequence[str]) -> None:
     from erdfr_jax.api.benchmarking import each_run
     from erdfr_jax.benchmark import cluster
     from erdfr_jax.benchmark.report import session_table, summary
+    from erdfr_jax.benchmark.report.tables import readable_table
     from erdfr_jax.system import tables
 
     roots = []
@@ -26,4 +27,4 @@ def run(words: Sequence[str]) -> None:
             roots.append(plan.root)
     if len(roots) > 1:
         groups = summary.grouped(summary.read_runs(roots))
-        print(f"\n{tables.as_text(*summary.readable_table(groups))}")
+        print(f"\n{tables.as_text(*readable_table(groups))}")

@@ -176,7 +176,8 @@ def config_from(values: Mapping[str, Any], preset: str | None = None) -> tuple[C
         values = {**read_flagfile(PRESETS / f"{preset}.flags"), **values, "preset": preset}
     usual = {name: x.value for name, x in values.items() if type(x) is Preset}
     backbone = given.get("backbone", "")
-    if backbone != usual.get("backbone") and re.match(r"(dinov2|vit)_\w+$|[^:]+/[^:]+$", backbone):
+    is_pretrained = re.match(r"(dinov2|vit)_\w+$|[^:]+/[^:]+$", backbone)
+    if is_pretrained and backbone != usual.get("backbone") and not usual.get("base.rank"):
         # Training meant for a ResNet from scratch would wreck a pretrained network.
         usual = {k: v for k, v in usual.items() if not fields.is_among(k, ("pretrained", "base."))}
         usual |= {
@@ -187,7 +188,7 @@ def config_from(values: Mapping[str, Any], preset: str | None = None) -> tuple[C
     config = fields.updated(Config(), usual | given)
     if config.quick:
         whole, budgets = fields.flatten(config), quick_budgets(config).items()
-        cut = {k: min(v, whole[k]) for k, v in budgets if k not in given}
+        cut = {k: v if whole[k] is None else min(v, whole[k]) for k, v in budgets if k not in given}
         config = fields.updated(config, cut)
     check_combination(config)
     return config, values["preset"]

@@ -62,4 +62,5 @@ BY_DATASET = {
     "cifar100": Preprocessing(32, 32, mean=(0.507, 0.487, 0.441), std=(0.267, 0.256, 0.276)),
     "mini_imagenet": Preprocessing(84, 92, squash=True),
     "cub200": Preprocessing(224, 256),
+    "imagenet_r": Preprocessing(224, 256),
 }

@@ -31,7 +31,7 @@ METHODS = (
     "ranpac",
 )
 Favour = Literal["overall", "balance", "none"]
-DATASETS = ("digits", "cifar100", "mini_imagenet", "cub200", "folder")
+DATASETS = ("digits", "cifar100", "mini_imagenet", "cub200", "imagenet_r", "folder")
 MAX_SEED = 2**31 - 1
 MAX_STEPS = 10**7
 MAX_BATCH = 65_536
@@ -44,6 +44,9 @@ class ProtocolConfig:
     )
     base_images: int | None = setting(
         None, "Use only the first so many images of each base class. Auto: all.", 1, 10**7
+    )
+    test_images: int | None = setting(
+        None, "Score on only the first so many images of each class. Auto: all.", 1, 10**7
     )
     order_seed: int | None = setting(
         None, "Shuffle the classes with this seed. Auto: the dataset's order.", 0, MAX_SEED
@@ -77,12 +80,21 @@ class AugmentConfig:
 class BaseConfig:
     steps: int = setting(0, "Training steps. 0 keeps the starting weights.", 0, MAX_STEPS)
     batch_size: int = setting(128, "Images a step, over all devices.", 2, MAX_BATCH)
-    rate: float = setting(0.1, "Peak rate of SGD with Nesterov momentum.", 0, 10)
+    rank: int = setting(
+        0,
+        "Train only adapters of this rank on a transformer, then merge them. 0: all weights.",
+        0,
+        256,
+    )
+    rate: float = setting(
+        0.1, "Peak rate of SGD with Nesterov momentum, or of Adam on adapters.", 0, 10
+    )
     schedule: Literal["cosine", "authors"] = setting(
         "cosine", "Warm-up and cosine decay, or halving after 40 and 70 of 150 parts."
     )
     weight_decay: float = setting(5e-4, "Weight decay.", 0, 1)
     scale: float = setting(16.0, "Scale of the cosine logits.", 0.1, 1000)
+    margin: float = setting(0.0, "Taken off the cosine to an image's own class.", 0, 1)
     views: int = setting(1, "Augmented views of each image.", 1, 8)
     contrast: float = setting(0.0, "Weight of the contrastive loss between views.", 0, 100)
     spread: float = setting(0.0, "Weight of the mean cosine between classes.", 0, 100)
@@ -213,7 +225,7 @@ class Config:
     )
     quick: bool = setting(
         False,
-        "Protocol every budget that you did not set yourself, for a first look. Results say so.",
+        "Cut every budget that you did not set yourself, for a first look. Results say so.",
     )
     seed: int = setting(0, "Seed of all training randomness.", 0, MAX_SEED)
     backbone: str = setting(
@@ -294,11 +306,19 @@ def quick_budgets(config: Config) -> dict[str, int]:
     """The most that `--quick` leaves of each budget. Work on cached features is quick already."""
     budgets = {"base.steps": 40, "base.batch_size": 16, "generator.batch_size": 8}
     budgets |= {"generator.rounds": 12, "generator.warm_rounds": 2}
+    if config.base.rank:  # A transformer's time goes on features.
+        budgets |= {"base.steps": 10, "protocol.base_images": 10, "protocol.test_images": 5}
     if config.generator.space == "pixels" or config.method == "real_replay":
         budgets["generator.pool_size"] = 128
     if not config.incremental.frozen or config.method == "finetune":
         budgets |= {"incremental.steps": 10, "incremental.replay_size": 8}
     return budgets
+
+
+def adapter_settings(photos: int) -> dict[str, float]:
+    """What `erdfr train --adapt` stands for: about two passes over the photos."""
+    recipe = {"base.rank": 16, "base.batch_size": 12, "base.rate": 1e-3, "base.margin": 0.1}
+    return recipe | {"base.steps": min(max(photos // 6, 30), 500), "augment.min_area": 1.0}
 
 
 def check_combination(config: Config) -> None:

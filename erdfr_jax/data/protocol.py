@@ -165,8 +165,11 @@ def protocol_of(dataset: Dataset, config: Config) -> Protocol:
         draw_seed=None if standard else seed,
     )
     # In order of class, so that each session's test images are a prefix of the next one's.
-    test_rows = np.concatenate(rows_by_class(dataset.test.labels, classes[-1].stop))
-    comparable = standard and has_standard_test(dataset, config.dataset)
+    by_class = rows_by_class(dataset.test.labels, classes[-1].stop)
+    test_rows = np.concatenate([own[: protocol.test_images] for own in by_class])
+    comparable = (
+        standard and not protocol.test_images and has_standard_test(dataset, config.dataset)
+    )
     if standard and not comparable:
         log.warning(
             "warning: the test images are not the standard ones, so no published figure is shown."

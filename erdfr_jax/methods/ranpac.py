@@ -4,6 +4,7 @@ Reference: McDonnell et al., "RanPAC: Random Projections and Pre-trained Models 
 Learning", NeurIPS 2023.
 """
 
+from collections.abc import Callable
 from typing import Annotated, NamedTuple
 
 import numpy as np
@@ -29,7 +30,17 @@ def rectified(features: Features, projection: np.ndarray) -> Features:
 
 
 def solved(gram: np.ndarray, ridge: float, targets: np.ndarray) -> np.ndarray:
-    return cho_solve(cho_factor(gram + ridge * np.eye(len(gram)), overwrite_a=True), targets)
+    factor = cho_factor(gram + ridge * np.eye(len(gram)), overwrite_a=True)
+    return cho_solve(factor, targets).astype(np.float32)
+
+
+def regression_on(hidden: np.ndarray) -> Callable[[float, np.ndarray], np.ndarray]:
+    """Weights for a ridge and targets, through whichever Gram matrix is smaller."""
+    if len(hidden) < hidden.shape[1]:
+        kernel = hidden @ hidden.T
+        return lambda ridge, targets: hidden.T @ solved(kernel, ridge, targets)
+    gram = hidden.T @ hidden
+    return lambda ridge, targets: solved(gram, ridge, hidden.T @ targets)
 
 
 class Ranpac(BuiltIn[RanpacState]):
@@ -42,14 +53,15 @@ class Ranpac(BuiltIn[RanpacState]):
         hidden = rectified(session.features[order], projection)
         targets = np.eye(session.labels.max() + 1, dtype=np.float32)[session.labels[order]]
         (held, rest), (answers, known) = (np.split(x, [-(-count // 5)]) for x in (hidden, targets))
-        gram, sums = rest.T @ rest, rest.T @ known
-        ridge = min(
-            RIDGES * (gram.diagonal().mean() + 1e-12),
-            key=lambda ridge: np.square(held @ solved(gram, ridge, sums) - answers).mean(),
-        )
-        inverse = solved(gram + held.T @ held, ridge, np.eye(hidden_width))
-        weights = inverse @ (hidden.T @ targets)
-        return RanpacState(projection, inverse.astype(np.float32), weights.astype(np.float32))
+        trial, whole = regression_on(rest), regression_on(hidden)
+        ridges = RIDGES * (np.square(rest).sum(0).mean() + 1e-12)
+        ridge = float(min(ridges, key=lambda x: np.square(held @ trial(x, known) - answers).mean()))
+        identity = np.eye(hidden_width, dtype=np.float32)
+        if count < hidden_width:
+            inverse = (identity - whole(ridge, hidden)) / ridge
+        else:
+            inverse = solved(hidden.T @ hidden, ridge, identity)
+        return RanpacState(projection, inverse, whole(ridge, targets))
 
     def learn(self, state: RanpacState, session: Session) -> RanpacState:
         """The same solution as from all the images at once, by Woodbury's identity."""

@@ -15,6 +15,7 @@ from erdfr_jax.models.backbone import Backbone, layout
 from erdfr_jax.models.device import cpu_has_bfloat16, has_bfloat16
 from erdfr_jax.models.head import Head
 from erdfr_jax.models.layers import INFERENCE, Mode
+from erdfr_jax.models.products import WIDE
 from erdfr_jax.shapes import Tensor, Variables
 from erdfr_jax.vectors import unit
 
@@ -49,6 +50,16 @@ class Network:
     @property
     def arithmetic(self) -> str:
         return "float32, bfloat16 products" if self.mixed else self.dtype.name
+
+    def rounded(self, variables: Variables) -> Variables:
+        """For weights that will not train: rounded once, if every product would round them."""
+
+        def leaf(path: tuple, array: np.ndarray) -> np.ndarray:
+            is_wide = path[-1].key == "kernel" and array.shape[-2] >= WIDE
+            return np.asarray(array).astype(jnp.bfloat16) if is_wide else array
+
+        rounds = self.mixed and self.backbone.is_ours
+        return jax.tree.map_with_path(leaf, variables) if rounds else variables
 
     def products(self) -> AbstractContextManager[object]:
         """Products traced in here, and their gradients, are as precise as `dtype`.

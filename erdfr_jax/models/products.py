@@ -12,9 +12,11 @@ from jax import Array
 WIDE, DEEP = 128, 512
 
 
-def multiply(left: Array, right: Array) -> Array:
-    halves = left.astype(jnp.bfloat16), right.astype(jnp.bfloat16)
-    return jnp.matmul(*halves, precision="default", preferred_element_type=jnp.float32)
+def multiply(left: Array, right: Array, transposed: bool = False) -> Array:
+    """`transposed` stands for `right.mT`, which XLA would multiply by in float32."""
+    halves, stack = (left.astype(jnp.bfloat16), right.astype(jnp.bfloat16)), range(left.ndim - 2)
+    axes = ([left.ndim - 1], [right.ndim - 2 + transposed]), (stack, stack)
+    return jax.lax.dot_general(*halves, axes, "default", jnp.float32)
 
 
 @jax.custom_vjp
@@ -25,9 +27,8 @@ def mixed_matmul(left: Array, right: Array) -> Array:
 
 def gradients(saved: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
     left, right = saved
-    return multiply(cotangent, right.mT).astype(left.dtype), multiply(left.mT, cotangent).astype(
-        right.dtype
-    )
+    of_left, of_right = multiply(cotangent, right, transposed=True), multiply(left.mT, cotangent)
+    return of_left.astype(left.dtype), of_right.astype(right.dtype)
 
 
 mixed_matmul.defvjp(lambda left, right: (multiply(left, right), (left, right)), gradients)

@@ -64,14 +64,22 @@ class LayerScale(nn.Module):
 
 
 class Dense(nn.Module):
-    """Gives its kernel and bias, to be multiplied in the precision at hand."""
-
     features: int
+    mixed: bool
 
     @nn.compact
-    def __call__(self, width: int) -> tuple[Array, Array]:
-        kernel = self.param("kernel", nn.initializers.lecun_normal(), (width, self.features))
-        return kernel, self.param("bias", nn.initializers.zeros, (self.features,))
+    def __call__(self, x: Array) -> Array:
+        def times(left: Array, right: Array) -> Array:
+            return mixed_matmul(left, right) if self.mixed else left @ right.astype(left.dtype)
+
+        rows = x.reshape(-1, x.shape[-1])
+        shape = x.shape[-1], self.features
+        y = times(rows, self.param("kernel", nn.initializers.lecun_normal(), shape))
+        if self.has_variable("params", "down"):  # Only while an adapter trains.
+            down, up = (self.get_variable("params", name) for name in ("down", "up"))
+            y += times(times(rows, down), up)
+        y += per_channel(self.param("bias", nn.initializers.zeros, shape[1:]), y)
+        return y.reshape(*x.shape[:-1], -1)
 
 
 class Layer(nn.Module):
@@ -88,11 +96,7 @@ class Layer(nn.Module):
         matmul, half = (mixed_matmul, jnp.bfloat16) if self.mixed else (jnp.matmul, x.dtype)
 
         def dense(name: str, inputs: Array, features: int = width) -> Array:
-            kernel, bias = Dense(features, name=name)(inputs.shape[-1])
-            y = matmul(
-                inputs.reshape(-1, len(kernel)), kernel if self.mixed else kernel.astype(half)
-            )
-            return (y + per_channel(bias, y)).reshape(batch, -1, features)
+            return Dense(features, self.mixed, name=name)(inputs)
 
         def heads(name: str, inputs: Array) -> Array:
             projected = dense(f"attention.attention.{name}", inputs)

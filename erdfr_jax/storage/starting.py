@@ -28,7 +28,11 @@ def preprocessing_for(config: Config, backbone: Backbone) -> Preprocessing:
     from_hub = pretrained_source(config, backbone) and backbone.hub_weights
     is_pretrained = from_hub and (not config.base_weights or isinstance(backbone.module, ViT))
     keeps_own = own and (is_pretrained or not backbone.is_ours)
-    if standard and config.image_size == (None if not keeps_own else standard.size):
+    # Asking for the dataset's own size asks for its transform, unless the weights scale otherwise.
+    scales_alike = own and own.mean == Preprocessing.mean
+    if standard and (
+        scales_alike and config.image_size == standard.size if keeps_own else not config.image_size
+    ):
         return standard
     chosen = own if own and (keeps_own or not standard) else standard or Preprocessing(32, 32)
     size = config.image_size or chosen.size
@@ -51,8 +55,13 @@ def network_for(config: Config, backbone: Backbone) -> Network:
 
 
 def untrained_start(config: Config, backbone: Backbone) -> Start:
-    network = network_for(config, backbone)
-    if source := pretrained_source(config, backbone):
+    network, source = network_for(config, backbone), pretrained_source(config, backbone)
+    if config.base.rank and config.base.steps and not (source and isinstance(backbone.module, ViT)):
+        raise UserError(
+            f"Adapters need a pretrained ViT or DINOv2. To train all of {config.backbone}, set "
+            "--base.rank=0 and a --base.rate for SGD."
+        )
+    if source:
         return Start(
             network, from_torch(read_weights(source), network.shapes, source), "pretrained"
         )

@@ -1,4 +1,7 @@
-"""Base training: cosine cross-entropy, with optional views, spread and rotation classes."""
+"""Base training: cosine cross-entropy, with optional views, spread and rotation classes.
+
+It trains all of the backbone's weights, or with `rank` only low-rank adapters beside them.
+"""
 
 import dataclasses
 import functools
@@ -14,6 +17,7 @@ from jax import Array
 from erdfr_jax import losses
 from erdfr_jax.config.schema import AugmentConfig, BaseConfig, Config
 from erdfr_jax.data.images import LabelledImages
+from erdfr_jax.models import adapters
 from erdfr_jax.models.classifier import Network, rotated
 from erdfr_jax.models.layers import Mode
 from erdfr_jax.models.shard import Shard
@@ -29,7 +33,7 @@ AVERAGED_SHARE = 1 / 12
 
 class BaseState(struct.PyTreeNode):
     step: Scalar
-    params: dict[str, Tree]  # "backbone", and "rows" [rotations * classes, width]
+    params: dict[str, Tree]  # "backbone" or its adapters, and "rows" [rotations * classes, width]
     batch_stats: Variables
     momentum: Tree
     average: Variables | None  # A moving average of the backbone's variables.
@@ -43,6 +47,13 @@ class BaseConstants(struct.PyTreeNode):
     key: Key
     length: Scalar
     images: Annotated[Tensor, "count side side 3"]  # All base images, or None where they stream.
+    frozen: Variables | None  # The weights that adapters stand beside.
+
+
+def optimiser_for(config: BaseConfig) -> optax.GradientTransformation:
+    if config.rank:
+        return optax.chain(optimisers.ADAM, optax.add_decayed_weights(config.weight_decay))
+    return optimisers.sgd(config.weight_decay)
 
 
 def base_step(
@@ -72,10 +83,13 @@ def base_step(
     labels += rotations * (len(state.params["rows"]) // config.rotations)
 
     def loss_of(params: dict[str, Tree]) -> tuple[Array, tuple[Variables, Array]]:
-        variables = {"params": params["backbone"], "batch_stats": state.batch_stats}
+        weights = params["backbone"]
+        if constants.frozen:
+            weights = adapters.attached(constants.frozen, weights)
+        variables = {"params": weights, "batch_stats": state.batch_stats}
         features, recorded = network.apply(variables, inputs, mode)
         logits = config.scale * losses.unit(features) @ losses.unit(params["rows"]).T
-        each = losses.cross_entropy(logits, labels.repeat(views), jnp.array(True))
+        each = losses.with_margin(logits, labels.repeat(views), config.scale * config.margin)
         loss = shard.mean(each.reshape(-1, views).mean(1))
         everyone = shard.gather(features.reshape(len(labels), views, -1))
         if config.contrast:
@@ -91,7 +105,7 @@ def base_step(
         (loss, (batch_stats, accuracy)), gradients = jax.value_and_grad(loss_of, has_aux=True)(
             state.params
         )
-    directions, momentum = optimisers.sgd(config.weight_decay).update(
+    directions, momentum = optimiser_for(config).update(
         shard.agree(gradients), state.momentum, state.params
     )
     progress = optimisers.fraction(state.step, constants.length)
@@ -126,14 +140,18 @@ def base_stage(
         config=dataclasses.replace(config.base, steps=0),
         augmentation=config.augment,
     )
+    variables, frozen = {"batch_stats": {}} | variables, None
+    if config.base.rank:
+        frozen = network.rounded(variables["params"])
+        variables["params"] = adapters.new_adapters(frozen, config.base.rank, rng)
     params = {"backbone": variables["params"], "rows": head_rows}
-    momentum = optimisers.start(optimisers.sgd(), params)
-    variables = {"batch_stats": {}} | variables
+    momentum = optimisers.start(optimiser_for(config.base), params)
     average = variables if config.base.average_weights else None
     state = BaseState(np.int32(0), params, variables["batch_stats"], momentum, average)
     length = config.base.steps
     stream = not feed.fits_on_device(data.images) if config.stream is None else config.stream
-    constants = BaseConstants(new_key(rng), np.int32(length), None if stream else data.images)
+    resident = None if stream else data.images
+    constants = BaseConstants(new_key(rng), np.int32(length), resident, frozen)
     rows_at = feed.batch_rows(training_rows, config.base.batch_size, int(rng.integers(2**32)))
     batches = feed.streamed_batches if stream else feed.resident_batches
     return Stage(

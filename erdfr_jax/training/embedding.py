@@ -12,7 +12,6 @@ from jax import Array
 from erdfr_jax.models.classifier import Network
 from erdfr_jax.models.device import cores, device_memory
 from erdfr_jax.models.layers import Mode
-from erdfr_jax.models.products import WIDE
 from erdfr_jax.models.shard import Shard
 from erdfr_jax.shapes import Features, Images, Variables
 from erdfr_jax.system.threads import read_ahead
@@ -45,19 +44,12 @@ LAST_PLACED: deque[tuple[Variables, bool, Variables]] = deque(maxlen=2)
 
 
 def placed(network: Network, variables: Variables) -> Variables:
-    """On the device, and rounded if the products would round them. Kept for the next call."""
-    rounds = network.mixed and network.backbone.is_ours
-    for known, is_rounded, ready in list(LAST_PLACED):
-        if known is variables and is_rounded == rounds:
+    """On the device, and kept there for the next call."""
+    for known, mixed, ready in list(LAST_PLACED):
+        if known is variables and mixed == network.mixed:
             return ready
-
-    def rounded(path: tuple, array: np.ndarray) -> np.ndarray:
-        is_wide = rounds and path[-1].key == "kernel" and array.shape[-2] >= WIDE
-        return np.asarray(array).astype(jax.numpy.bfloat16) if is_wide else array
-
-    LAST_PLACED.append(
-        (variables, rounds, ready := replicate(jax.tree.map_with_path(rounded, variables)))
-    )
+    ready = replicate(network.rounded(variables))
+    LAST_PLACED.append((variables, network.mixed, ready))
     return ready
 
 

@@ -1,7 +1,6 @@
 """The report as one HTML page that needs no other file."""
 
 import base64
-import io
 from collections.abc import Iterator, Sequence
 from html import escape
 
@@ -10,7 +9,8 @@ from matplotlib.figure import Figure
 from tabulate import tabulate
 
 from erdfr_jax.benchmark.report import plots
-from erdfr_jax.benchmark.report.summary import Group, readable_table
+from erdfr_jax.benchmark.report.summary import Group
+from erdfr_jax.benchmark.report.tables import Table, paper_table, readable_table
 from erdfr_jax.system.tables import cells
 
 GENERATOR_TAG = '<meta name="generator" content="erdfr report">'
@@ -24,14 +24,12 @@ h2 { margin-top: 2em; font-size: 1.15em; }
 """
 
 
-def as_png(figure: Figure) -> bytes:
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=100)
-    return buffer.getvalue()
+def as_html(table: Table) -> str:
+    return tabulate(cells(table[1]), table[0], "html", disable_numparse=True)
 
 
 def picture(figure: Figure, meaning: str) -> str:
-    data = base64.b64encode(as_png(figure)).decode()
+    data = base64.b64encode(plots.as_file(figure, "png")).decode()
     return f'<img alt="{meaning}" src="data:image/png;base64,{data}">'
 
 
@@ -60,14 +58,14 @@ def group_section(group: Group) -> Iterator[str]:
 
 
 def report_page(groups: Sequence[Group]) -> str:
-    header, rows = readable_table(groups)
     parts = [
         f'<!doctype html><html lang="en"><meta charset="utf-8">{GENERATOR_TAG}',
         f"<title>ERDFR report</title><style>{STYLE}</style><h1>ERDFR report</h1>",
         "<p>Percent, as mean ± sample deviation over runs. Base, novel and their harmonic mean "
         "are of the last session. Published rows were not measured here.</p>",
-        tabulate(cells(rows), header, "html", disable_numparse=True),
+        as_html(readable_table(groups)),
         "<h2>By session</h2>",
+        as_html(paper_table(groups)),
         picture(plots.accuracy_figure(groups), "Accuracy by session"),
         picture(plots.balance_figure(groups), "Base and novel accuracy by session"),
         *(part for group in groups for part in group_section(group)),

@@ -1,5 +1,9 @@
 """Published accuracies on the standard protocols. None of these was measured here."""
 
+import re
+
+from erdfr_jax.shapes import Tree
+
 # Liu et al., ECCV 2022. The authors' code keeps the steps that score best on the test images.
 PAPER_BY_SESSION = {
     "cifar100": (74.40, 70.20, 66.54, 62.51, 59.71, 56.58, 54.52, 52.39, 50.14),
@@ -8,7 +12,7 @@ PAPER_BY_SESSION = {
 }
 
 # First, last and average accuracy, from the methods' repositories and later papers' tables.
-SUMMARIES = {
+SUMMARIES: dict[str, dict[str, tuple[float | None, float, float]]] = {
     "cifar100": {
         "ERDFR": (74.40, 50.14, 60.77),
         "CEC": (73.07, 49.14, 59.53),
@@ -33,4 +37,44 @@ SUMMARIES = {
         "NC-FSCIL": (80.45, 59.44, 67.28),
         "Mamba-FSCIL": (80.90, 61.65, 68.13),
     },
+    # On a pretrained ViT-B/16 at 224 px. SMP's are from an independent rerun.
+    "cifar100_vit": {
+        "HyPro, ImageNet-21k weights": (None, 88.96, 91.16),
+        "SMP": (None, 88.45, 90.87),
+        "CASP": (None, 88.1, 90.2),
+        "SEC-Prompt": (None, 87.5, 89.5),
+        "ASP": (None, 86.7, 89.0),
+    },
+    "mini_imagenet_vit": {"SMP": (None, 95.71, 96.72), "ASP": (None, 93.72, 94.97)},
+    "cub200_vit": {
+        "SMP": (None, 86.17, 86.78),
+        "CASP": (None, 85.8, 86.4),
+        "SEC-Prompt": (None, 84.8, 84.9),
+        "ASP": (None, 83.5, 83.8),
+    },
+    "imagenet_r_vit": {
+        "SMP": (None, 76.38, 80.75),
+        "CASP": (None, 73.8, 77.4),
+        "ASP": (None, 69.7, 75.3),
+    },
 }
+
+
+def benchmark_of(results: dict[str, Tree]) -> str | None:
+    """The published results that a run may stand beside: the same protocol and kind of backbone."""
+    settings = results["settings"]
+    dataset, is_transformer = settings["dataset"], re.search("vit|dino", settings["backbone"])
+    name = f"{dataset}_vit" if is_transformer else dataset
+    whole = settings["protocol.sessions"] == (10 if dataset in ("cub200", "imagenet_r") else 8)
+    standard = results["standard_protocol"]
+    if dataset == "imagenet_r":  # It has no standard lists of shots.
+        usual: dict[str, object] = {
+            "base_classes": 100,
+            "ways": 10,
+            "shots": 5,
+            "validation": False,
+        }
+        usual |= dict.fromkeys(["order_seed", "test_images"])
+        standard = all(settings[f"protocol.{name}"] == x for name, x in usual.items())
+    comparable = standard and whole and not settings.get("quick")
+    return name if comparable and name in SUMMARIES else None

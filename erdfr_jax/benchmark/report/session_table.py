@@ -4,7 +4,7 @@ from typing import Any
 
 from tabulate import tabulate
 
-from erdfr_jax.benchmark.report.published import PAPER_BY_SESSION
+from erdfr_jax.benchmark.report.published import PAPER_BY_SESSION, benchmark_of
 
 QUICK_NOTE = "\n--quick cut the budgets: this is a first look, not a benchmark result."
 COLUMNS = {
@@ -29,9 +29,8 @@ def session_line(session: dict[str, Any]) -> str:
 def session_table(results: dict[str, Any]) -> str:
     sessions = results["sessions"]
     columns = {title: [session[key] for session in sessions] for title, key in COLUMNS.items()}
-    if results["standard_protocol"] and not results["quick"]:
-        paper = PAPER_BY_SESSION[results["settings"]["dataset"]]
-        columns["paper (published)"] = list(paper[: len(sessions)])
+    if paper := PAPER_BY_SESSION.get(benchmark_of(results) or ""):
+        columns["paper (published)"] = list(paper)
     table = tabulate(columns, "keys", floatfmt=".2f", missingval="-")
     return (
         f"{table}\naverage {results['average_accuracy']:.2f}, "

@@ -1,13 +1,12 @@
-"""Reads runs' results, groups those that differ only in seed and draw, and tabulates them."""
+"""Reads runs' results, and groups those that differ only in seed and draw."""
 
 import json
-import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from erdfr_jax.benchmark.report.published import SUMMARIES
+from erdfr_jax.benchmark.report.published import benchmark_of
 from erdfr_jax.config.fields import as_text, flatten, is_among
 from erdfr_jax.config.schema import OPERATIONAL, Config
 from erdfr_jax.errors import UserError, one_line
@@ -16,6 +15,19 @@ from erdfr_jax.system.user_code import has_changed
 MEASURES = ("first", "last", "average", "base", "novel", "harmonic")
 REPEATS = ("seed", "protocol.draw_seed", "protocol.order_seed")
 ALWAYS_NAMED = ("method", "generator.space", "protocol.validation", "quick")
+TITLES = {
+    "erdfr (pixels)": "ERDFR, generated images",
+    "erdfr (features)": "Feature replay",
+    "prototypes": "Prototypes",
+    "calibrated": "Calibrated prototypes",
+    "whitened": "Whitened prototypes",
+    "finetune": "Fine-tuning",
+    "real_replay": "Real images replayed",
+    "teen": "TEEN",
+    "fecam": "FeCAM",
+    "ranpac": "RanPAC",
+    "base.steps=0": "frozen backbone",
+}
 
 
 @dataclass(frozen=True)
@@ -23,6 +35,10 @@ class Run:
     path: Path
     results: dict[str, Any]
     measures: dict[str, float | None]
+
+    @property
+    def repeat(self) -> tuple[object, ...]:
+        return tuple(self.results["settings"].get(name) for name in REPEATS)
 
     @property
     def recipe(self) -> dict[str, Any]:
@@ -35,17 +51,19 @@ class Run:
 
 @dataclass(frozen=True)
 class Group:
-    label: str
+    label: str  # In the words of the flags.
+    title: str  # In those of a paper.
     runs: list[Run]
 
     @property
     def benchmark(self) -> str | None:
-        """The dataset whose published results these runs may stand beside."""
-        results = self.runs[0].results
-        settings = results["settings"]
-        whole = settings["protocol.sessions"] == (10 if settings["dataset"] == "cub200" else 8)
-        comparable = results["standard_protocol"] and whole and not settings.get("quick")
-        return settings["dataset"] if comparable else None
+        return benchmark_of(self.runs[0].results)
+
+    def values(self, measure: str) -> list[float | None]:
+        return [run.measures[measure] for run in self.runs]
+
+    def curves(self, key: str) -> list[list[float]]:
+        return [[session[key] for session in run.results["sessions"]] for run in self.runs]
 
 
 def read_run(path: Path) -> Run:
@@ -77,15 +95,16 @@ def grouped(runs: Sequence[Run]) -> list[Group]:
     by_recipe: dict[str, list[Run]] = {}
     for run in runs:
         by_recipe.setdefault(json.dumps(run.recipe, sort_keys=True), []).append(run)
+    # A preset's trained backbones come before its frozen one, which is then named as such.
+    ordered = sorted(by_recipe.values(), key=lambda members: not members[0].recipe["base.steps"])
     firsts: dict[str, dict[str, Any]] = {}
-    groups = []
-    for members in by_recipe.values():
+    groups, presets = [], {run.results["preset"] for run in runs}
+    for members in ordered:
         recipe = members[0].recipe
         first = firsts.setdefault(recipe["preset"], recipe)
         of_method = firsts.setdefault(f"--method={recipe['method']}", recipe)
-        words = [recipe["preset"], recipe["method"]]
-        if recipe["method"] == "erdfr":
-            words.append(f"({recipe['generator.space']})")
+        space = f" ({recipe['generator.space']})" * (recipe["method"] == "erdfr")
+        words = [recipe["method"] + space]
         for name, value in recipe.items():
             # A method's own settings are compared with those of its first group.
             usual = (of_method if name.startswith("method") else first).get(name, value)
@@ -97,39 +116,7 @@ def grouped(runs: Sequence[Run]) -> list[Group]:
             words.append("on validation")
         if recipe.get("quick"):
             words.append("(quick)")
-        groups.append(Group(" ".join(words), members))
+        title = ", ".join(TITLES.get(word, word.rpartition(":")[2]) for word in words)
+        title = f"{recipe['preset']}: " * (len(presets) > 1) + title.replace(", (", " (")
+        groups.append(Group(" ".join([recipe["preset"], *words]), title, members))
     return groups
-
-
-def mean_and_deviation(runs: Sequence[Run], measure: str) -> tuple[float | None, float | None]:
-    """The deviation is the sample's, and so undefined for one run."""
-    values = [value for run in runs if (value := run.measures[measure]) is not None]
-    mean = statistics.fmean(values) if values else None
-    return mean, statistics.stdev(values) if len(values) > 1 else None
-
-
-def spread_text(mean: float | None, deviation: float | None) -> str | None:
-    if mean is None:
-        return None
-    return f"{mean:.2f}" if deviation is None else f"{mean:.2f} ± {deviation:.2f}"
-
-
-def readable_table(
-    groups: Sequence[Group], published: bool = True
-) -> tuple[list[str], list[list[Any]]]:
-    rows: list[list[Any]] = [
-        [g.label, len(g.runs), *(spread_text(*mean_and_deviation(g.runs, m)) for m in MEASURES)]
-        for g in groups
-    ]
-    for dataset in dict.fromkeys(g.benchmark for g in groups if g.benchmark and published):
-        for name, values in SUMMARIES[dataset].items():
-            rows.append([f"{dataset} {name} (published)", None, *values, None, None, None])
-    return ["run", "runs", *MEASURES], rows
-
-
-def numeric_table(groups: Sequence[Group]) -> tuple[list[str], list[list[Any]]]:
-    header = ["run", "runs", *(f"{m}_{part}" for m in MEASURES for part in ("mean", "deviation"))]
-    return header, [
-        [g.label, len(g.runs), *(x for m in MEASURES for x in mean_and_deviation(g.runs, m))]
-        for g in groups
-    ]

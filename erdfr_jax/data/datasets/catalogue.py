@@ -9,6 +9,7 @@ from erdfr_jax.data.datasets.cub import read_cub200
 from erdfr_jax.data.datasets.digits import read_digits
 from erdfr_jax.data.datasets.download import store_of
 from erdfr_jax.data.datasets.folder import read_folder
+from erdfr_jax.data.datasets.imagenet_r import read_imagenet_r
 from erdfr_jax.data.datasets.mini_imagenet import read_mini_imagenet
 from erdfr_jax.data.datasets.tfds import read_tfds
 from erdfr_jax.data.images import Dataset
@@ -25,6 +26,8 @@ def read_dataset(config: Config, preprocessing: Preprocessing) -> Dataset:
             return read_cub200(store_of(config), preprocessing)
         case "mini_imagenet":
             return read_mini_imagenet(data_dir, preprocessing)
+        case "imagenet_r":
+            return read_imagenet_r(data_dir, preprocessing)
         case "folder":
             return read_folder(data_dir, preprocessing)
     return read_tfds(config.dataset.removeprefix("tfds:"), data_dir, preprocessing)
