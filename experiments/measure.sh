@@ -43,10 +43,10 @@ digits() {
   done
 }
 
-# The head for adapted transformers, on 25 training images a class that nothing has trained on.
+# The head for adapted transformers, on 20 training images a class that nothing has trained on.
 validation_vit() {
-  local flags=(--flagfile=cifar100_vit.flags --protocol.validation --protocol.test_images=25
-    --draws=0,1,2)
+  local flags=(--flagfile=cifar100_vit.flags --protocol.validation --protocol.test_images=20
+    --draws=0,1)
   run 1-whole "${flags[@]}" --methods=erdfr,calibrated,whitened,prototypes
   flags+=(--base_weights="$RUNS/$table/1-whole/erdfr-seed0-draw0")
   for variant in anchored unanchored without_entropy; do

@@ -76,7 +76,7 @@ def commands(python: Path, scratch: Path) -> Iterator[Row]:
                 for _ in range(3 if count < 100 else 1)
             ]
             first, second = map(statistics.median, zip(*pairs, strict=True))
-            yield f"`{command}`, {count:,} {name} (s)", first, "PyTorch", second
+            yield f"{command}, {count:,} {name} (s)", first, "PyTorch", second
 
 
 def own_rate(model: str) -> None:
@@ -107,7 +107,7 @@ def rates(python: Path, scratch: Path) -> Iterator[Row]:
         for engine in ("PyTorch", "ONNX Runtime", "OpenVINO"):
             theirs = output_of(*one_core, python, PEER, "rate", backbone, engine, graph)[1].split()
             for job, first, second in zip(
-                ("one `predict` call", "many photos"), ours, theirs, strict=True
+                ("one predict call", "many photos"), ours, theirs, strict=True
             ):
                 yield (
                     f"{backbone}, {job}, one core (ms a photo)",

@@ -12,7 +12,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from erdfr_jax.benchmark.report.summary import MEASURES, spread_text
+from erdfr_jax.benchmark.report.published import SUMMARIES
+from erdfr_jax.benchmark.report.summary import MEASURES
+from erdfr_jax.benchmark.report.tables import spread_text
 from erdfr_jax.config import fields
 from erdfr_jax.config.schema import Config
 from erdfr_jax.system.tables import as_markdown
@@ -28,6 +30,30 @@ ABLATION = {
     "No replay": "4-*",
     "Real old images replayed": "5-*",
     "Prototypes": "6-*",
+}
+TRANSFORMER = {
+    "erdfr, feature replay": "adapted/*/erdfr*",
+    "calibrated prototypes": "adapted/*/calibrated*",
+    **{name: f"adapted/*/{name}*" for name in ("prototypes", "teen", "fecam", "ranpac")},
+    "Frozen backbone: erdfr, feature replay": "frozen/erdfr*",
+    "Frozen backbone: prototypes": "frozen/prototypes*",
+}
+# The README's rows: a title, and the study and runs behind it, or else the published result.
+HEADLINES = {
+    "ViT-B/16": [
+        ("Our best: adapters, feature replay, calibration", "cifar100_vit", "adapted/*/erdfr*"),
+        ("Adapters, calibrated prototypes", "cifar100_vit", "adapted/*/calibrated*"),
+        ("Frozen, prototypes", "cifar100_vit", "frozen/prototypes*"),
+        ("SMP, the best on these weights (published)", "cifar100_vit", "SMP"),
+    ],
+    "ResNet-20": [
+        ("ERDFR as published, on a small generator budget", "ablation_cifar", "1-*"),
+        ("Our recipe with generated images, likewise", "authors", "6-*"),
+        ("Our recipe with feature replay", "authors", "1-*"),
+        ("Calibrated prototypes", "authors", "2-*/calibrated*"),
+        ("Prototypes", "authors", "2-*/prototypes*"),
+        ("ERDFR, steps chosen on test images (published)", "cifar100", "ERDFR"),
+    ],
 }
 # For each folder of results: its rows' titles, and the runs behind each.
 RUNS = {
@@ -50,31 +76,17 @@ RUNS = {
         "Calibration alone, no training on replay": "4-*",
         "prototypes": "1-*/prototypes*",
     },
-    "validation_digits": {
-        "erdfr, pixel replay": "*/1-*/erdfr*",
-        "No anchoring": "*/2-*",
-        "No calibration": "*/3-*",
-        "Calibration alone, no training on replay": "*/4-*",
-        "prototypes": "*/1-*/prototypes*",
-    },
     "digits": {name: f"*/{name}*" for name in ("erdfr", "prototypes", "real_replay", "finetune")},
     "ablation_cifar": ABLATION,
     "ablation_digits": ABLATION
     | {"2 replayed images a step, not 10": "7-replay2", "50 replayed images a step": "7-replay50"},
-    "base_recipe": {
-        "Plain cross-entropy": "plain",
-        "Spread loss, two views": "spread",
-        "Spread, three views": "views3",
-        "Spread, AutoAugment-like policy": "policy",
-        "Spread, weight averaging": "ema",
-        "Spread, half-turn classes": "rot_noavg",
-        "Spread, half-turn classes, averaged over turns": "rot",
-        "The same without whitening": "rot_nowhite",
-    },
-    "averaging": {
-        f"Seed {seed}, {title}": f"{folder}/seed{seed}"
-        for seed in range(3)
-        for title, folder in (("last weights", "off"), ("averaged weights", "on"))
+    **dict.fromkeys(("cifar100_vit", "mini_imagenet_vit", "cub50_vit"), TRANSFORMER),
+    "validation_vit": {
+        "Gaussian features replayed": "1-*/erdfr*",
+        "Generated features replayed": "2-anchored",
+        "The same without the entropy term": "2-without_entropy",
+        "The same without anchoring": "2-unanchored",
+        **{name: f"1-*/{name}*" for name in ("calibrated", "whitened", "prototypes")},
     },
     "cub50": {
         "erdfr, pixel replay": "1-*/erdfr*",
@@ -109,11 +121,6 @@ def column(runs: list[dict[str, str]], name: str) -> list[float]:
     return [float(run[name]) for run in runs if run[name]]
 
 
-def spread(values: list[float]) -> str | None:
-    deviation = statistics.stdev(values) if len(set(values)) > 1 else None
-    return spread_text(statistics.fmean(values), deviation)
-
-
 def coverage_text(runs: list[dict[str, str]]) -> str | None:
     counts = column(runs, "coverage")
     return f"{statistics.fmean(counts):.0f} of {runs[0]['old_classes']}" if counts else None
@@ -122,9 +129,22 @@ def coverage_text(runs: list[dict[str, str]]) -> str | None:
 def run_table(name: str) -> Table:
     groups = {title: runs_of(name, pattern) for title, pattern in RUNS[name].items()}
     return ["", "runs", *MEASURES, "coverage"], [
-        [title, len(runs), *(spread(column(runs, m)) for m in MEASURES), coverage_text(runs)]
+        [title, len(runs), *(spread_text(column(runs, m)) for m in MEASURES), coverage_text(runs)]
         for title, runs in groups.items()
     ]
+
+
+def headline_table() -> Table:
+    rows: list[list[Any]] = []
+    for backbone, entries in HEADLINES.items():
+        for title, study, pattern in entries:
+            if title.endswith("(published)"):
+                rows.append([backbone, title, None, SUMMARIES[study][pattern][1], None, None])
+            else:
+                runs = runs_of(study, pattern)
+                cells = (spread_text(column(runs, m)) for m in ("last", "novel", "harmonic"))
+                rows.append([backbone, title, len(runs), *cells])
+    return ["Backbone", "Method", "Runs", "Accuracy", "Novel classes", "Harmonic mean"], rows
 
 
 def paired_table() -> Table:
@@ -262,6 +282,7 @@ def flag_table() -> str:
 
 def table(name: str) -> str:
     others: dict[str, Callable[[], Table]] = {
+        "headline": headline_table,
         "paired": paired_table,
         "peers": peer_table,
         "imported": import_table,
@@ -286,5 +307,5 @@ def refreshed(page: Path) -> str:
 
 
 if __name__ == "__main__":
-    for page in (ROOT / "docs").glob("*.md"):
+    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
         page.write_text(refreshed(page), encoding="utf-8")
