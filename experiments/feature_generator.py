@@ -35,7 +35,7 @@ class Generator(nn.Module):
 
 
 @jax.jit(static_argnums=3)
-def generated(old: Head, key: jax.Array, entropy_weight: float, count: int) -> jax.Array:
+def generated(old: Head, key: jax.Array, entropy_weight: float, count: int) -> Tree:
     """Trains a class-conditional generator against the old head, and draws `count` embeddings."""
     module = Generator(*old.rows.shape)
 
@@ -71,7 +71,7 @@ class GeneratedFeatures(FrozenReplay):
         settings, key = self.config.generator, jax.random.key(session.rng.integers(2**31))
         made = generated(state.head, key, settings.entropy_weight, settings.pool_size)
         pool = relabelled(state.head, np.asarray(made))
-        if not settings.anchor:
+        if not (settings.anchor and state.statistics):
             return state, pool
         moved = statistics.anchored(state.statistics, pool.embeddings, pool.labels, session.rng)
         return state, dataclasses.replace(pool, embeddings=moved)

@@ -46,8 +46,9 @@ digits() {
 # The head for adapted transformers, on 20 training images a class that nothing has trained on.
 validation_vit() {
   local flags=(--flagfile=cifar100_vit.flags --protocol.validation --protocol.test_images=20
-    --draws=0,1)
+    --image_size=160 --draws=0,1)
   run 1-whole "${flags[@]}" --methods=erdfr,calibrated,whitened,prototypes
+  run 3-frozen "${flags[@]}" --methods=erdfr,prototypes --base.steps=0
   flags+=(--base_weights="$RUNS/$table/1-whole/erdfr-seed0-draw0")
   for variant in anchored unanchored without_entropy; do
     run "2-$variant" "${flags[@]}" --method=experiments/feature_generator.py:$variant

@@ -76,8 +76,8 @@ class Dense(nn.Module):
         shape = x.shape[-1], self.features
         y = times(rows, self.param("kernel", nn.initializers.lecun_normal(), shape))
         if self.has_variable("params", "down"):  # Only while an adapter trains.
-            down, up = (self.get_variable("params", name) for name in ("down", "up"))
-            y += times(times(rows, down), up)
+            factors = self.variables["params"]
+            y += times(times(rows, factors["down"]), factors["up"])
         y += per_channel(self.param("bias", nn.initializers.zeros, shape[1:]), y)
         return y.reshape(*x.shape[:-1], -1)
 

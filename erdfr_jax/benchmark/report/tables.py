@@ -69,7 +69,11 @@ def paper_table(groups: Sequence[Group], deviations: bool = True) -> Table:
         curves = group.curves("accuracy")
         means = [statistics.fmean(session) for session in zip(*curves, strict=True)]
         drops = [curve[0] - curve[-1] for curve in curves]
-        ends = map(summed_up, (group.values("average"), drops, group.values("harmonic")))
+        ends = (
+            summed_up(group.values("average")),
+            summed_up(drops),
+            summed_up(group.values("harmonic")),
+        )
         padding = [None] * (sessions - len(means))
         rows.append([group.title, len(curves), *means, *padding, *ends])
     header = ["Method", "Runs", *map(str, range(sessions)), "Average", "Drop", "Harmonic mean"]
