@@ -41,9 +41,13 @@ TRANSFORMER = {
 # The README's rows: a title, and the study and runs behind it, or else the published result.
 HEADLINES = {
     "ViT-B/16": [
-        ("Our best: adapters, feature replay, calibration", "cifar100_vit", "adapted/*/erdfr*"),
+        (
+            "Our best recipe: adapters, feature replay, calibration",
+            "cifar100_vit",
+            "adapted/*/erdfr*",
+        ),
         ("Adapters, calibrated prototypes", "cifar100_vit", "adapted/*/calibrated*"),
-        ("Frozen, prototypes", "cifar100_vit", "frozen/prototypes*"),
+        ("Adapters, prototypes", "cifar100_vit", "adapted/*/prototypes*"),
         ("SMP, the best on these weights (published)", "cifar100_vit", "SMP"),
     ],
     "ResNet-20": [
@@ -87,6 +91,8 @@ RUNS = {
         "The same without the entropy term": "2-without_entropy",
         "The same without anchoring": "2-unanchored",
         **{name: f"1-*/{name}*" for name in ("calibrated", "whitened", "prototypes")},
+        "Frozen backbone: Gaussian features replayed": "3-*/erdfr*",
+        "Frozen backbone: prototypes": "3-*/prototypes*",
     },
     "cub50": {
         "erdfr, pixel replay": "1-*/erdfr*",
@@ -131,6 +137,7 @@ def run_table(name: str) -> Table:
     return ["", "runs", *MEASURES, "coverage"], [
         [title, len(runs), *(spread_text(column(runs, m)) for m in MEASURES), coverage_text(runs)]
         for title, runs in groups.items()
+        if runs
     ]
 
 

@@ -35,7 +35,7 @@ def test_seeds_are_averaged_and_other_settings_are_not(finished):
 def test_the_fields_table_and_vector_figures(finished):
     variant(finished, "a", 70.0, seed=0)
     variant(finished, "b", 70.0, seed=1)
-    variant(finished, "c", 60.0, method="teen")
+    variant(finished, "c", 60.0, method="teen", **{"teen.shift": 0.5})
     erdfr("report", "runs")
     ours, theirs = csv.DictReader(Path("report/sessions.csv").read_text().splitlines())
     first = results(finished)["sessions"][0]["accuracy"]

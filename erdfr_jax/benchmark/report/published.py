@@ -63,7 +63,7 @@ SUMMARIES: dict[str, dict[str, tuple[float | None, float, float]]] = {
 def benchmark_of(results: dict[str, Tree]) -> str | None:
     """The published results that a run may stand beside: the same protocol and kind of backbone."""
     settings = results["settings"]
-    dataset, is_transformer = settings["dataset"], re.search("vit|dino", settings["backbone"])
+    dataset, is_transformer = settings["dataset"], re.search(r"\b(vit|dino)", settings["backbone"])
     name = f"{dataset}_vit" if is_transformer else dataset
     whole = settings["protocol.sessions"] == (10 if dataset in ("cub200", "imagenet_r") else 8)
     standard = results["standard_protocol"]

@@ -8,7 +8,7 @@ from typing import Any
 
 from erdfr_jax.benchmark.report.published import benchmark_of
 from erdfr_jax.config.fields import as_text, flatten, is_among
-from erdfr_jax.config.schema import OPERATIONAL, Config
+from erdfr_jax.config.schema import METHODS_OWN, OPERATIONAL, Config
 from erdfr_jax.errors import UserError, one_line
 from erdfr_jax.system.user_code import has_changed
 
@@ -107,7 +107,8 @@ def grouped(runs: Sequence[Run]) -> list[Group]:
         words = [recipe["method"] + space]
         for name, value in recipe.items():
             # A method's own settings are compared with those of its first group.
-            usual = (of_method if name.startswith("method") else first).get(name, value)
+            is_own = name.startswith(("method", *METHODS_OWN))
+            usual = (of_method if is_own else first).get(name, value)
             if name not in ALWAYS_NAMED and value != usual:
                 words.append(f"{name}={as_text(value)}")
         if any(has_changed(run.results.get("source_files", {})) for run in members):
