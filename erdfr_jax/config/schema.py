@@ -316,8 +316,8 @@ def quick_budgets(config: Config) -> dict[str, int]:
 
 
 def adapter_settings(photos: int) -> dict[str, float]:
-    """What `erdfr train --adapt` stands for: about two passes over the photos."""
-    recipe = {"base.rank": 16, "base.batch_size": 12, "base.rate": 1e-3, "base.margin": 0.1}
+    """What `erdfr train --adapt` stands for: about two passes, at a rate that DINOv2 withstands."""
+    recipe = {"base.rank": 16, "base.batch_size": 12, "base.rate": 3e-4, "base.margin": 0.1}
     return recipe | {"base.steps": min(max(photos // 6, 30), 500), "augment.min_area": 1.0}
 
 
