@@ -53,8 +53,8 @@ class Tally(NamedTuple):
 
     def plus(self, source: Linear, features: Features, labels: Labels) -> "Tally":
         logits, more = source(features), max(labels.max(initial=0) + 1 - len(self.counts), 0)
-        values = (
-            1,
+        values: tuple[np.ndarray, ...] = (
+            np.ones(len(labels), int),
             features,
             np.square(features).sum(1),
             logits.max(1) - logits.mean(1),
