@@ -43,6 +43,17 @@ def regression_on(hidden: np.ndarray) -> Callable[[float, np.ndarray], np.ndarra
     return lambda ridge, targets: solved(gram, ridge, hidden.T @ targets)
 
 
+def fitted(hidden: np.ndarray, ridge: float, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The inverse of the Gram matrix plus the ridge, and the weights, from one factorization."""
+    count, width = hidden.shape
+    identity = np.eye(width, dtype=np.float32)
+    if count < width:
+        both = hidden.T @ solved(hidden @ hidden.T, ridge, np.hstack([hidden, targets]))
+        return (identity - both[:, :width]) / ridge, both[:, width:].copy()
+    both = solved(hidden.T @ hidden, ridge, np.hstack([identity, hidden.T @ targets]))
+    return both[:, :width].copy(), both[:, width:].copy()
+
+
 class Ranpac(BuiltIn[RanpacState]):
     def start(self, session: Session) -> RanpacState:
         """Chooses the ridge on a fifth of the base images, as the authors do."""
@@ -53,15 +64,10 @@ class Ranpac(BuiltIn[RanpacState]):
         hidden = rectified(session.features[order], projection)
         targets = np.eye(session.labels.max() + 1, dtype=np.float32)[session.labels[order]]
         (held, rest), (answers, known) = (np.split(x, [-(-count // 5)]) for x in (hidden, targets))
-        trial, whole = regression_on(rest), regression_on(hidden)
+        trial = regression_on(rest)
         ridges = RIDGES * (np.square(rest).sum(0).mean() + 1e-12)
         ridge = float(min(ridges, key=lambda x: np.square(held @ trial(x, known) - answers).mean()))
-        identity = np.eye(hidden_width, dtype=np.float32)
-        if count < hidden_width:
-            inverse = (identity - whole(ridge, hidden)) / ridge
-        else:
-            inverse = solved(hidden.T @ hidden, ridge, identity)
-        return RanpacState(projection, inverse, whole(ridge, targets))
+        return RanpacState(projection, *fitted(hidden, ridge, targets))
 
     def learn(self, state: RanpacState, session: Session) -> RanpacState:
         """The same solution as from all the images at once, by Woodbury's identity."""
