@@ -15,8 +15,9 @@ def report(arguments: Namespace) -> None:
     from erdfr_jax.benchmark.report import page, plots
 
     table, paper = readable_table(groups), paper_table(groups)
+    accuracy, balance = plots.accuracy_figure(groups), plots.balance_figure(groups)
     texts = {
-        "report.html": page.report_page(groups),
+        "report.html": page.report_page(groups, table, paper, accuracy, balance),
         "table.md": tables.as_markdown(*table),
         "table.csv": tables.as_csv(*numeric_table(groups)),
         "table.tex": tables.as_latex(*table),
@@ -25,7 +26,6 @@ def report(arguments: Namespace) -> None:
         "sessions.tex": tables.as_latex(*paper),
     }
     files = {name: f"{text}\n".encode() for name, text in texts.items()}
-    accuracy, balance = plots.accuracy_figure(groups), plots.balance_figure(groups)
     files |= {f"accuracy.{kind}": plots.as_file(accuracy, kind) for kind in ("png", "pdf", "svg")}
     files |= {f"balance.{kind}": plots.as_file(balance, kind) for kind in ("pdf", "svg")}
     folder = arguments.output

@@ -28,11 +28,11 @@ def preprocessing_for(config: Config, backbone: Backbone) -> Preprocessing:
     from_hub = pretrained_source(config, backbone) and backbone.hub_weights
     is_pretrained = from_hub and (not config.base_weights or isinstance(backbone.module, ViT))
     keeps_own = own and (is_pretrained or not backbone.is_ours)
+    if standard and not keeps_own and not config.image_size:
+        return standard
     # Asking for the dataset's own size asks for its transform, unless the weights scale otherwise.
     scales_alike = own and own.mean == Preprocessing.mean
-    if standard and (
-        scales_alike and config.image_size == standard.size if keeps_own else not config.image_size
-    ):
+    if standard and keeps_own and scales_alike and config.image_size == standard.size:
         return standard
     chosen = own if own and (keeps_own or not standard) else standard or Preprocessing(32, 32)
     size = config.image_size or chosen.size

@@ -10,7 +10,7 @@ from tabulate import tabulate
 
 from erdfr_jax.benchmark.report import plots
 from erdfr_jax.benchmark.report.summary import Group
-from erdfr_jax.benchmark.report.tables import Table, paper_table, readable_table
+from erdfr_jax.benchmark.report.tables import Table
 from erdfr_jax.system.tables import cells
 
 GENERATOR_TAG = '<meta name="generator" content="erdfr report">'
@@ -57,17 +57,19 @@ def group_section(group: Group) -> Iterator[str]:
         yield picture(figure, "Generated images")
 
 
-def report_page(groups: Sequence[Group]) -> str:
+def report_page(
+    groups: Sequence[Group], summary: Table, by_session: Table, accuracy: Figure, balance: Figure
+) -> str:
     parts = [
         f'<!doctype html><html lang="en"><meta charset="utf-8">{GENERATOR_TAG}',
         f"<title>ERDFR report</title><style>{STYLE}</style><h1>ERDFR report</h1>",
         "<p>Percent, as mean ± sample deviation over runs. Base, novel and their harmonic mean "
         "are of the last session. Published rows were not measured here.</p>",
-        as_html(readable_table(groups)),
+        as_html(summary),
         "<h2>By session</h2>",
-        as_html(paper_table(groups)),
-        picture(plots.accuracy_figure(groups), "Accuracy by session"),
-        picture(plots.balance_figure(groups), "Base and novel accuracy by session"),
+        as_html(by_session),
+        picture(accuracy, "Accuracy by session"),
+        picture(balance, "Base and novel accuracy by session"),
         *(part for group in groups for part in group_section(group)),
     ]
     return "\n".join([*parts, "</html>"])
