@@ -4,6 +4,8 @@ import tempfile
 # Before JAX is imported. The tests' processes share one fresh cache, and leave the user's alone.
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUMPY_RANK_PROMOTION"] = "raise"
+# The tests' programs are small and run briefly, so LLVM's optimizer costs more than it saves.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 if "PYTEST_XDIST_WORKER" not in os.environ:
     CACHE = tempfile.TemporaryDirectory(prefix="erdfr-tests-")
     os.environ["ERDFR_CACHE"] = CACHE.name
