@@ -48,6 +48,7 @@ HEADLINES = {
         ),
         ("Adapters, calibrated prototypes", "cifar100_vit", "adapted/*/calibrated*"),
         ("Adapters, prototypes", "cifar100_vit", "adapted/*/prototypes*"),
+        ("Frozen backbone, prototypes", "cifar100_vit", "frozen/prototypes*"),
         ("SMP, the best on these weights (published)", "cifar100_vit", "SMP"),
     ],
     "ResNet-20": [
@@ -137,7 +138,6 @@ def run_table(name: str) -> Table:
     return ["", "runs", *MEASURES, "coverage"], [
         [title, len(runs), *(spread_text(column(runs, m)) for m in MEASURES), coverage_text(runs)]
         for title, runs in groups.items()
-        if runs
     ]
 
 
